@@ -1,0 +1,1 @@
+"""Sampling, grouping and interpolation of batched clouds."""

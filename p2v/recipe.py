@@ -1,0 +1,106 @@
+"""Recipes: TOML files of settings, each extending one parent."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from p2v.errors import P2VError, nearest
+from p2v.settings import FIELDS, Settings, flatten
+
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+MAX_NESTING = 32
+MAX_BYTES = 1 << 20
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in SHIPPED.rglob("*.toml"))
+
+
+def find(name: str, beside: Path | None = None) -> Path:
+    """A path, relative to the file that names it if there is one, or else a shipped recipe."""
+    stem = name.removesuffix(".toml")
+    folder = beside.parent if beside else Path()
+    shipped = SHIPPED / f"{stem.removeprefix('recipes/')}.toml"
+    places = [folder / f"{stem}.toml", shipped]
+    if beside and beside.is_relative_to(SHIPPED.resolve()):
+        places = [shipped]
+    for path in places:
+        # A user's small.toml may extend the shipped "small".
+        if path.is_file() and (path.resolve() != beside or path == shipped):
+            return path.resolve()
+    where = f"{beside}: " if beside else ""
+    raise P2VError(f"{where}no recipe {name}. The nearest shipped one is {nearest(stem, shipped_names())}.")
+
+
+def name_of(path: Path) -> str:
+    """What runs of this recipe are called: `small`, or `table5-decoder`."""
+    if path.is_relative_to(SHIPPED.resolve()):
+        return "-".join(path.relative_to(SHIPPED.resolve()).with_suffix("").parts)
+    return path.stem
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except P2VError as error:
+        raise P2VError(f"{source}: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise P2VError(f"{path} is larger than the 1 MB that a recipe may be.")
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise P2VError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+
+def load(name: str | Path, children: tuple[Path, ...] = ()) -> Settings:
+    path = find(str(name), children[-1] if children else None)
+    if path in children or len(children) >= MAX_NESTING:
+        raise P2VError(f"{path}: `extends` runs in a circle, or deeper than {MAX_NESTING} recipes.")
+    table = read_toml(path)
+    if "columns" in table:
+        raise P2VError(f"{path} is a study. Run it with: p2v ablate {name}")
+    row = table.pop("row", {})
+    if isinstance(row, dict) and row.get("scratch"):
+        raise P2VError(f"{path} is a row without pre-training. Run: p2v finetune --scratch --task TASK")
+    parent = table.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise P2VError(f'{path}: `extends` names one recipe, as in extends = "point2vec".')
+    settings = load(parent, (*children, path)) if parent else Settings()
+    with blaming(path):
+        settings = apply(settings, dict(flatten(table)))
+        return settings if children else settings.validate()
+
+
+def apply(settings: Settings, changes: dict[str, Any]) -> Settings:
+    if "train.epochs" in changes:  # an explicit length wins over an inherited step budget
+        changes = {"train.steps": 0, **changes}
+    return settings.replace(changes)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` words. Values are TOML, but text needs no quotes."""
+    changes = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise P2VError(f"--set {assignment}: write key=value, as in --set mask.ratio=0.5.")
+        try:
+            is_text = key in FIELDS and FIELDS[key].type is str
+            changes[key] = text.strip("\"'") if is_text else tomli.loads(f"value = {text}")["value"]
+        except (ValueError, RecursionError):
+            changes[key] = text
+    return changes
+
+
+def override(settings: Settings, changes: dict[str, Any], epochs: int | None = None) -> Settings:
+    """Command-line changes. Lengths given in `changes` are taken as they are, not scaled by `epochs`."""
+    with blaming("command line"):
+        return apply(settings if epochs is None else settings.resized(epochs), changes).validate()
