@@ -1,0 +1,1 @@
+"""From downloads and files to batches. Only `batches` and `augment` import torch."""

@@ -1,0 +1,115 @@
+"""Shapes as batches on the device. The order of training batches depends on the seed and step alone."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from p2v import distributed
+from p2v.data.cloud import densify
+from p2v.data.splits import Shapes
+from p2v.errors import P2VError
+from p2v.settings import Settings
+
+# points (B, W, 3); count (B,) of points before they start to repeat; label (B,); parts (B, W) if known
+Batch = dict[str, Tensor]
+
+
+def collate(clouds: Sequence[tuple[np.ndarray, np.ndarray | None]], minimum: int, width: int = 0) -> Batch:
+    """Clouds of any sizes as one array: filled in up to `minimum` points, then repeated up to the width."""
+    counts = [max(len(points), minimum) for points, _ in clouds]
+    width = width or max(counts)
+    arrays = {"points": np.empty((len(clouds), width, 3), np.float32), "count": np.array(counts)}
+    if clouds[0][1] is not None:
+        arrays["parts"] = np.empty((len(clouds), width), np.int32)
+    for row, (points, parts) in enumerate(clouds):
+        if len(points) < minimum:
+            points, parents = densify(points, minimum)
+            parts = None if parts is None else parts[parents]
+        for name, values in (("points", points), ("parts", parts)):
+            if values is not None:
+                arrays[name][row] = values if len(values) == width else values[np.arange(width) % len(values)]
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def read(shapes: Shapes, minimum: int, limit: int | None, width: int = 0) -> Batch:
+    limit = limit and max(limit, minimum)
+    batch = collate([shapes.store.cloud(row, limit) for row in shapes.rows], minimum, width)
+    return {**batch, "label": torch.from_numpy(shapes.labels)}
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in batch.items()}
+
+
+def steps_per_epoch(shapes: int, batch_size: int) -> int:
+    """The last, partial batch is left out; each epoch leaves out other shapes."""
+    return max(1, shapes // batch_size)
+
+
+class Feeder:
+    """This process's share of each training batch: from the device if the data fits, else read ahead."""
+
+    def __init__(self, shapes: Shapes, settings: Settings, device: torch.device) -> None:
+        self.shapes, self.device, self.seed = shapes, device, settings.seed
+        wanted, processes = settings.train.batch_size, distributed.size()
+        if wanted % processes:
+            raise P2VError(
+                f"The batch of {wanted} cannot be shared by {processes} processes. Change --batch-size."
+            )
+        self.batch_size = min(wanted, -(-max(len(shapes), 2) // processes) * processes)
+        self.steps_per_epoch = steps_per_epoch(len(shapes), wanted)
+        self.points = settings.data.points
+        self.width = max(
+            self.points, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max()))
+        )
+        budget = settings.machine.resident_gb * 1e9 or (
+            torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else 2e9
+        )
+        point_bytes = 12 if shapes.store.parts is None else 16
+        fits = len(shapes) * self.width * point_bytes <= budget
+        self.resident = self._load() if fits else None
+
+    def _read(self, index: np.ndarray | slice) -> Batch:
+        return read(self.shapes[index], self.points, self.width, self.width)
+
+    def _load(self) -> Batch:
+        whole = {
+            name: tensor.new_empty(len(self.shapes), *tensor.shape[1:], device=self.device)
+            for name, tensor in self._read(slice(1)).items()
+        }
+        for start in range(0, len(self.shapes), 1024):
+            for name, tensor in self._read(slice(start, start + 1024)).items():
+                whole[name][start : start + 1024] = tensor
+        return whole
+
+    def _epochs(self, first_step: int) -> Iterator[np.ndarray]:
+        """Per epoch, (steps, clouds) positions in `shapes`."""
+        epoch, skipped = divmod(first_step, self.steps_per_epoch)
+        while True:
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.shapes))
+            order = np.resize(
+                order, (self.steps_per_epoch, distributed.size(), self.batch_size // distributed.size())
+            )
+            yield order[skipped:, distributed.rank()]
+            epoch, skipped = epoch + 1, 0
+
+    def batches(self, first_step: int) -> Iterator[Batch]:
+        if self.resident is not None:
+            for order in self._epochs(first_step):
+                for index in torch.from_numpy(order).to(self.device):
+                    yield {name: tensor.index_select(0, index) for name, tensor in self.resident.items()}
+        with ThreadPoolExecutor(1) as reader:
+            reads = (
+                reader.submit(self._fetch, index) for order in self._epochs(first_step) for index in order
+            )
+            ready = next(reads)
+            for ahead in reads:
+                yield to_device(ready.result(), self.device)
+                ready = ahead
+
+    def _fetch(self, index: np.ndarray) -> Batch:
+        pin = self.device.type == "cuda"
+        return {name: tensor.pin_memory() if pin else tensor for name, tensor in self._read(index).items()}

@@ -1,0 +1,201 @@
+"""Cleaning one cloud, so that units, offset, order, repeats and stray points make no difference."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from p2v.errors import P2VError
+
+MIN_POINTS = 32
+MAX_POINTS = 200_000_000
+STRAY_GAP = 3  # strays lie this many times farther out than everything else
+STRAY_SHARE = 0.02
+SHUFFLE_STEP, SHUFFLE_MODULUS = 2654435761, 2**32  # the golden ratio
+
+# Rotations, as (source axes, signs): swapping two axes alone would mirror the shape.
+TO_Y_UP = {"x": ([1, 0, 2], [-1, 1, 1]), "y": ([0, 1, 2], [1, 1, 1]), "z": ([0, 2, 1], [1, 1, -1])}
+
+
+@dataclass
+class Geometry:
+    """What a file holds."""
+
+    points: np.ndarray  # (N, 3)
+    faces: np.ndarray | None = None  # (F, 3)
+    labels: np.ndarray | None = None  # (N,)
+
+
+@dataclass
+class Cloud:
+    points: np.ndarray  # (N, 3) float32: y-up, within the unit sphere, in a shuffled but canonical order
+    labels: np.ndarray | None
+    center: np.ndarray  # of the original coordinates
+    radius: float
+    dropped: Counter[str] = field(default_factory=Counter)
+
+
+def normalize(points: np.ndarray, center: np.ndarray, radius: float, up: str | None) -> np.ndarray:
+    axes, signs = TO_Y_UP[up or "y"]
+    return ((points - center)[:, axes] / (np.array(signs) * radius)).astype(np.float32)
+
+
+def clean(geometry: Geometry, up: str | None, pool: int, keep_all: bool = False) -> Cloud:
+    """The one path from raw coordinates to what models see: `pool` points, or all with `keep_all`."""
+    points, labels = _as_coordinates(geometry.points), geometry.labels
+    dropped: Counter[str] = Counter()
+    if up in ("x", "z"):  # turn first, so that the canonical order is that of the upright cloud
+        points = points[:, TO_Y_UP[up][0]] * TO_Y_UP[up][1]
+    if geometry.faces is not None and len(geometry.faces):
+        points, nearest_vertex = sample_surface(points, geometry.faces, pool)
+        labels = None if labels is None else labels[nearest_vertex]
+    columns = np.ascontiguousarray(points.T)  # NumPy is far faster along long rows
+    finite = np.flatnonzero(np.isfinite(columns).all(0))
+    dropped["not finite"] = len(points) - len(finite)
+    order, first = _sorted(columns[:, finite] if dropped["not finite"] else columns)
+    kept = finite[order[first]]
+    dropped["repeated"] = len(finite) - len(kept)
+    _check_count(len(kept), len(points), len(finite))
+    columns = columns.take(kept, axis=1)
+    near = _not_stray(columns)
+    dropped["stray"] = int((~near).sum())
+    if dropped["stray"]:
+        columns, kept = columns[:, near], kept[near]
+        _check_count(len(kept), len(points), len(finite))
+    center = columns.mean(1)
+    radius = _radius(columns, center)
+    shuffle = _shuffle(len(kept), len(kept) if keep_all else pool)
+    upright = normalize(columns.take(shuffle, axis=1).T, center, radius, None)
+    axes, signs = TO_Y_UP[up or "y"]
+    original_center = (center * signs)[axes]  # each rotation's axes are their own inverse
+    return Cloud(
+        upright, None if labels is None else labels[kept[shuffle]], original_center, radius, +dropped
+    )
+
+
+def as_published(geometry: Geometry, pool: int) -> Cloud:
+    """A benchmark's cloud: moved and scaled, but every point stays."""
+    points = _as_coordinates(geometry.points)
+    if not np.isfinite(points).all():
+        return clean(geometry, None, pool, geometry.labels is not None)
+    _check_count(len(points), len(points), len(points))
+    columns = np.ascontiguousarray(points.T)
+    center = columns.mean(1)
+    radius = _radius(columns, center)
+    if geometry.labels is None:
+        return Cloud(normalize(points[:pool], center, radius, None), None, center, radius)
+    shuffle = _shuffle(len(points), len(points))  # files may list one part after another
+    return Cloud(normalize(points[shuffle], center, radius, None), geometry.labels[shuffle], center, radius)
+
+
+def _shuffle(count: int, wanted: int) -> np.ndarray:
+    """The start of an order in which every prefix is spread evenly. Plain arithmetic, so ONNX can follow."""
+    keys = np.arange(count) * SHUFFLE_STEP % SHUFFLE_MODULUS
+    chosen = np.argpartition(keys, wanted)[:wanted] if wanted < count else np.arange(count)
+    return chosen[np.argsort(keys[chosen])]
+
+
+def _as_coordinates(points: np.ndarray) -> np.ndarray:
+    if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind not in "fiu":
+        raise P2VError(
+            f"needs numbers of shape (points, 3 or more), not {points.dtype} of shape {points.shape}"
+        )
+    if len(points) == 3 and points.shape[1] >= MIN_POINTS:
+        raise P2VError(f"has shape {points.shape}; transpose it to (points, 3)")
+    check_limit(len(points))
+    return points[:, :3].astype(np.float64, copy=False)
+
+
+def check_limit(count: int) -> None:
+    if count > MAX_POINTS:
+        raise P2VError(f"has {count:,} points, and the limit is {MAX_POINTS:,}; split or thin it")
+
+
+def _check_count(usable: int, total: int, finite: int) -> None:
+    if not finite:
+        raise P2VError("has no finite points" if total else "has no points")
+    if usable == 1 and finite > 1:
+        raise P2VError(f"has {finite:,} points that are all identical")
+    if usable < MIN_POINTS:
+        raise P2VError(f"has only {usable} usable points, and a shape needs at least {MIN_POINTS}")
+
+
+def _radius(columns: np.ndarray, center: np.ndarray) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        radius = float(np.sqrt(_squared_distances(columns, center).max()))
+    if not 0 < radius < np.inf:
+        raise P2VError("has points that are all identical, or coordinates too extreme to measure")
+    return radius
+
+
+def _squared_distances(columns: np.ndarray, point: np.ndarray) -> np.ndarray:
+    x, y, z = (np.square(column - value) for column, value in zip(columns, point))
+    return x + y + z
+
+
+def _sorted(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order by x, y and z, which units and offset do not change, and where in it a new point begins."""
+    order = np.argsort(columns[0])
+    tied = np.flatnonzero(np.diff(columns[0][order]) == 0)
+    first = np.ones(len(order), bool)
+    if len(tied):  # lexsort is slow, so it sees only the points that need it
+        involved = np.zeros(len(order), bool)
+        involved[tied] = involved[tied + 1] = True
+        rows = order[involved]
+        order[involved] = rows[np.lexsort(columns[::-1].take(rows, axis=1))]
+        same = (columns.take(order[tied], axis=1) == columns.take(order[tied + 1], axis=1)).all(0)
+        first[tied[same] + 1] = False
+    return order, first
+
+
+def _not_stray(columns: np.ndarray) -> np.ndarray:
+    """Strays are the few points beyond a wide empty shell. A cable or pole leaves no such gap."""
+    count = columns.shape[1]
+    with np.errstate(over="ignore"):
+        distances = _squared_distances(columns, np.partition(columns, count // 2)[:, count // 2])
+        inner = count - 1 - max(3, int(STRAY_SHARE * count))
+        outer = np.sort(np.partition(distances, inner)[inner:])
+        gaps = np.flatnonzero(outer[1:] > STRAY_GAP**2 * outer[:-1])
+    return distances <= (outer[gaps[0]] if len(gaps) else np.inf)
+
+
+def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points spread over a mesh by area, and the nearest vertex of each. Any order of faces gives the same."""
+    if faces.min() < 0 or faces.max() >= len(vertices):
+        raise P2VError("has faces that name vertices it lacks; export it again")
+    order, first = _sorted(vertices.T)
+    ranks = np.empty(len(order), np.int64)
+    ranks[order] = np.cumsum(first) - 1
+    faces = np.sort(ranks[faces], axis=1)
+    face_order, new_face = _sorted(faces.T)
+    faces = order[first][faces[face_order[new_face]]]
+    a, b, c = (vertices[corner] for corner in faces.T)
+    with np.errstate(all="ignore"):
+        areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0).cumsum()
+    if not areas[-1] > 0:
+        raise P2VError("is a mesh with no area")
+    along, u, v = _uniform(3, count)
+    chosen = np.searchsorted(areas, (np.arange(count) + along) / count * areas[-1])
+    weights = np.stack([1 - np.sqrt(u), np.sqrt(u) * (1 - v), np.sqrt(u) * v], 1)
+    points = a[chosen] + weights[:, 1:2] * (b - a)[chosen] + weights[:, 2:] * (c - a)[chosen]
+    return points, faces[chosen, weights.argmax(1)]
+
+
+@functools.lru_cache(8)
+def _uniform(rows: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).random((rows, count))
+
+
+def densify(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A sparse cloud filled in to `count` points, and the original point that each one stems from."""
+    size = len(points)
+    parents = np.arange(count) % size
+    new = parents[size:]
+    exact = points.astype(np.float64)
+    distances = np.square(exact).sum(1) - 2 * exact[: count - size] @ exact.T
+    nearest = np.argsort(distances)[:, 1:9]
+    pick, share = _uniform(2, count - size)
+    towards = nearest[new, (pick * 8).astype(int)]
+    added = points[new] + (points[towards] - points[new]) * share[:, None].astype(np.float32)
+    return np.concatenate([points, added]), parents

@@ -1,0 +1,82 @@
+"""Users' own folders: what a file's place says about its class and split."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from p2v.data import catalog
+from p2v.data.reading import SUFFIXES, Item, holds_shapes
+from p2v.errors import P2VError
+
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass
+class Source:
+    """One data set, found but not yet read."""
+
+    items: list[Item]
+    layout: str | None = None  # its name in the catalog
+    classes: list[str] = field(default_factory=list)  # what numeric labels mean, and the order of classes
+    up: str | None = None
+    published: bool = False  # a benchmark's own points, which are not cleaned
+    labels: str | None = None
+
+
+def own_data(files: list[Path], root: Path, shown: Path) -> Source:
+    files = [path for path in files if holds_shapes(path)]
+    if not files:
+        raise P2VError(f"{shown} has no point clouds or meshes. p2v reads {' '.join(SUFFIXES)}")
+    places = [path.parts[len(root.parts) : -1] for path in files]
+    groups = [[name for name in place if name.lower() not in SPLITS] for place in places]
+    # A folder that holds everything, such as an archive's top folder, is no class.
+    while len({group[0] for group in groups if group}) == 1 and any(len(group) > 1 for group in groups):
+        groups = [group[1:] for group in groups]
+    labels = [group[0] if group else None for group in groups]
+    if len(set(labels)) == len(labels) > 50:  # a folder per object
+        labels = [None] * len(labels)
+    in_folders = any(labels)
+    items = [
+        Item(
+            path,
+            "/".join((*place, path.name)),
+            _split(place, path),
+            label,
+            optional=path.suffix.lower() in (".txt", ".csv") and not label and (in_folders or _others(files)),
+        )
+        for path, place, label in zip(files, places, labels)
+    ]
+    return _as_modelnet(items) or Source(items)
+
+
+def _others(files: list[Path]) -> bool:
+    return any(path.suffix.lower() not in (".txt", ".csv") for path in files[:100])
+
+
+def _split(place: tuple[str, ...], path: Path) -> str | None:
+    words = list(place)
+    if path.suffix.lower() in (".h5", ".hdf5") or path.stem.lower() in SPLITS:  # stacks: train0.h5, test.npz
+        words += re.findall(r"[a-zA-Z]+", path.stem)
+    return next((SPLITS[word.lower()] for word in words if word.lower() in SPLITS), None)
+
+
+def _as_modelnet(items: list[Item]) -> Source | None:
+    """ModelNet's own meshes are known to be z-up."""
+    classes = catalog.labels("modelnet40")["classes"]
+    meshes = [item for item in items if not item.optional]
+    if not meshes or not all(
+        item.split and item.label in classes and re.fullmatch(rf"{item.label}_\d{{4}}\.off", item.path.name)
+        for item in meshes
+    ):
+        return None
+    return Source(
+        meshes, f"modelnet{10 if len({item.label for item in meshes}) <= 10 else 40}-meshes", up="z"
+    )

@@ -1,0 +1,164 @@
+"""The layouts of the benchmarks, recognised by their marker files wherever they lie."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from p2v.data import catalog
+from p2v.data.folders import Source
+from p2v.data.reading import Item
+from p2v.data.splits import fold_name
+from p2v.errors import P2VError
+
+Index = dict[str, list[Path]]  # file name -> where such files lie
+
+
+def recognise(files: list[Path]) -> list[Source]:
+    index: Index = defaultdict(list)
+    for path in files:
+        index[path.name].append(path)
+    layouts = (_modelnet_hdf5, _modelnet_resampled, _fewshot, _scanobjectnn, _shapenetpart, _shapenet)
+    return [source for layout in layouts for source in layout(dict(index)) if source.items]
+
+
+def _matching(index: Index, pattern: str) -> list[tuple[re.Match[str], Path]]:
+    compiled = re.compile(pattern)
+    return [
+        (match, path) for name in sorted(index) if (match := compiled.fullmatch(name)) for path in index[name]
+    ]
+
+
+def _lines(path: Path) -> list[str]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _benchmark(
+    name: str, items: list[Item], classes: list[str] | None = None, labels: str | None = None
+) -> Source:
+    return Source(items, name, classes or catalog.labels(name)["classes"], "y", True, labels)
+
+
+def _modelnet_hdf5(index: Index) -> Iterator[Source]:
+    shards = _matching(index, r"ply_data_(train|test)\d+\.h5")
+    for folder in sorted({path.parent for _, path in shards}):
+        if (folder / "all_object_categories.txt").exists():
+            continue  # ShapeNetPart's HDF5 release, which is read as plain stacks
+        splits = {path.name: match[1] for match, path in shards if path.parent == folder}
+        for split in ("train", "test"):  # so that a missing shard is noticed
+            listed = folder / f"{split}_files.txt"
+            splits |= {Path(line).name: split for line in (_lines(listed) if listed.exists() else [])}
+        names = folder / "shape_names.txt"
+        items = [Item(folder / name, name, split) for name, split in splits.items()]
+        yield _benchmark("modelnet40", items, _lines(names) if names.exists() else None)
+
+
+def _modelnet_resampled(index: Index) -> Iterator[Source]:
+    items = []
+    for split in ("train", "test"):
+        for listed in index.get(f"modelnet40_{split}.txt", [])[:1]:
+            for shape in _lines(listed):
+                label = shape.rpartition("_")[0]
+                items.append(
+                    Item(listed.parent / label / f"{shape}.txt", f"{label}/{shape}.txt", split, label)
+                )
+    if not any(item.path.exists() for item in items):
+        caches = _matching(index, r"modelnet40_(train|test)_8192pts_fps\.dat")
+        items = [Item(path, path.name, match[1]) for match, path in caches]
+    yield _benchmark("modelnet40-resampled", items)
+
+
+def _fewshot(index: Index) -> Iterator[Source]:
+    items = [
+        Item(path, f"{path.parent.name}/{path.name}", fold_name(int(size[1]), int(size[2]), int(fold[1])))
+        for fold, path in _matching(index, r"(\d+)\.pkl")
+        if (size := re.fullmatch(r"(\d+)way_?(\d+)shot", path.parent.name))
+    ]
+    yield _benchmark("modelnet40-fewshot", items)
+
+
+def _scanobjectnn(index: Index) -> Iterator[Source]:
+    variants = [
+        ("obj_bg", "main_split", ""),
+        ("obj_only", "main_split_nobg", ""),
+        ("pb_t50_rs", "main_split", "_augmentedrot_scale75"),
+    ]
+    for variant, folder, suffix in variants:
+        found = _matching(index, rf"(train|test)(?:ing)?_objectdataset{suffix}\.h5")
+        loose = [path for _, path in found if not re.match(r"main_split|split\d", path.parent.name)]
+        if loose and not suffix and len(loose) == len(found):
+            raise P2VError(
+                f"{loose[0].name} is either OBJ-BG or OBJ-ONLY; only its folder tells. "
+                "Put it in main_split/ or main_split_nobg/."
+            )
+        paths = {
+            match[1]: path
+            for match, path in found
+            if path.parent.name == folder or (suffix and path in loose)
+        }
+        yield _benchmark(
+            f"scanobjectnn-{variant}", [Item(path, path.name, split) for split, path in paths.items()]
+        )
+
+
+def _shapenetpart(index: Index) -> Iterator[Source]:
+    known = catalog.labels("shapenetpart")
+    names = dict(zip(known["synsets"], known["classes"]))
+    for marker in index.get("synsetoffset2category.txt", []):
+        root, items = marker.parent, []
+        if any(root.glob("*/points_label")):
+            raise P2VError(
+                f"{root} is ShapeNetPart without normals. Get the v0_normal release: p2v data download shapenetpart"
+            )
+        for split, lists in (("train", ("train", "val")), ("test", ("test",))):  # the paper trains on both
+            paths = [root / "train_test_split" / f"shuffled_{name}_file_list.json" for name in lists]
+            try:
+                shapes = {
+                    tuple(entry.split("/")[-2:]) for path in paths for entry in json.loads(path.read_bytes())
+                }
+                for synset, shape in sorted(shapes):
+                    items.append(
+                        Item(root / synset / f"{shape}.txt", f"{synset}/{shape}.txt", split, names[synset])
+                    )
+            except (OSError, ValueError, KeyError):
+                raise P2VError(
+                    f"The lists in {root}/train_test_split are missing or damaged. Unpack them again."
+                ) from None
+        yield _benchmark("shapenetpart", items, labels="7")
+
+
+def _shapenet(index: Index) -> Iterator[Source]:
+    known = catalog.labels("shapenet55")
+    names = dict(zip(known["synsets"], known["classes"]))
+    splits: dict[str, str] = {}
+    for split in ("train", "test"):
+        # Point-MAE's folder also has the shorter lists of ShapeNet-34.
+        lists = [
+            lines for path in index.get(f"{split}.txt", []) if (lines := _lines(path)) and ".npy" in lines[0]
+        ]
+        splits |= {line: split for line in sorted(max(lists, key=len, default=[])) if line[:8] in names}
+    clouds = {path.name: path for _, path in _matching(index, r"\d{8}-.*\.npy") if path.name[:8] in names}
+    if clouds and not splits:
+        raise P2VError(
+            f"ShapeNet55 comes without its split lists. {catalog.entries()['shapenet55']['manual']}."
+        )
+    if clouds:
+        folder = next(iter(clouds.values())).parent
+        items = [
+            Item(clouds.get(name, folder / name), name, split, names[name[:8]])
+            for name, split in splits.items()
+        ]
+        yield _benchmark("shapenet55", items)
+    meshes = [
+        (*path.parts[-4:-2], path) for path in index.get("model_normalized.obj", []) if len(path.parts) > 3
+    ]
+    yield _benchmark(
+        "shapenetcore",
+        [
+            Item(path, f"{synset}/{shape}", splits.get(f"{synset}-{shape}.npy"), names[synset])
+            for synset, shape, path in meshes
+            if synset in names
+        ],
+    )

@@ -1,0 +1,216 @@
+"""Point clouds as text tables, in the dialects that scanners and spreadsheets write."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from p2v.data.cloud import Geometry, check_limit
+from p2v.data.labels import LABEL_NAMES, as_labels, plain_name
+from p2v.errors import P2VError
+
+HEAD_LINES = 200
+MAX_LINE = 1 << 16
+DELIMITERS = (";", "\t", "|", ",", None)  # None: any white space
+_NUMBER = re.compile(r"[-+−]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"}
+_AXES = [
+    re.compile(rf"(pos|position|point|coord)?{axis}(coord|coordinate|pos|m|mm|cm)?|points{number}|{names}")
+    for number, (axis, names) in enumerate([("x", "easting"), ("y", "northing"), ("z", "elevation|height")])
+]
+
+
+class NoTable(P2VError):
+    """The text is prose or a list, not a damaged cloud."""
+
+
+@dataclass
+class _Dialect:
+    delimiter: str | None
+    start: int  # the first line of data
+    decimal_comma: bool
+    columns: list[int]  # x, y, z and, if there is one, the label
+
+
+def read_text(path: Path, labels: str | None) -> Geometry:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        head = list(itertools.islice(iter(lambda: file.readline(MAX_LINE), ""), HEAD_LINES))
+        dialect = _dialect(head, labels, path.suffix.lower())
+        rest = iter(lambda: file.readlines(1 << 22), [])
+        blocks, line, count = [], dialect.start + 1, 0
+        for lines in itertools.chain([head[dialect.start :]], rest):
+            blocks.append(_parse(lines, line, dialect))
+            line, count = line + len(lines), count + len(blocks[-1])
+            check_limit(count)
+    table = np.concatenate(blocks)
+    return Geometry(table[:, :3], None, as_labels(table[:, 3], table, labels) if table.shape[1] > 3 else None)
+
+
+def _fields(line: str, delimiter: str | None) -> list[str]:
+    line = line.strip(" \r\n\x1a").partition("#")[0] if "#N/A" not in line else line.strip()
+    if delimiter is None:
+        return [field.strip("\"'") for field in line.split()]
+    try:
+        return [
+            field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+    except csv.Error:
+        return [line]
+
+
+def _is_row(fields: list[str]) -> bool:
+    return sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 3
+
+
+def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
+    if not any(line.strip() for line in head):
+        raise P2VError("is empty")
+    if "\0" in "".join(head[:3]):
+        raise P2VError("is not UTF-8 text (UTF-16, or binary); save it as UTF-8")
+    if any(len(line) == MAX_LINE for line in head):
+        raise P2VError(f"has a line of over {MAX_LINE:,} characters; write one point per line")
+    # The end of the head shows the delimiter best: a title may hold anything.
+    sample = [line for line in head if re.search(r"\d", line)][-8:]
+    votes = [sum(_is_row(_fields(line, delimiter)) for line in sample) for delimiter in DELIMITERS]
+    delimiter = DELIMITERS[int(np.argmax(votes))]
+    if not max(votes):
+        raise NoTable("has no rows of three or more numbers")
+    table = [_fields(line, delimiter) for line in head]
+    numbered = [number for number, fields in enumerate(table) if _is_row(fields)]
+    typical = table[numbered[len(numbered) // 2]]
+    start = next(number for number in numbered if _kinds(table[number])[:3] == _kinds(typical)[:3])
+    filled = [field for field in table[start] if field]
+    if filled == [str(number) for number in range(len(filled))]:
+        start += 1  # pandas names unnamed columns 0, 1, 2
+    rows = [table[number] for number in numbered if number >= start]
+    if not rows:
+        raise P2VError("has no points")
+    columns = _columns(head[:start], rows, delimiter, labels, suffix)
+    return _Dialect(delimiter, start, _has_decimal_commas(rows, columns, delimiter), columns)
+
+
+def _kinds(fields: list[str]) -> list[bool]:
+    return [bool(_NUMBER.fullmatch(field)) or field.lower() in _MISSING for field in fields]
+
+
+def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: str | None) -> bool:
+    values = [row[column] for row in rows for column in columns[:3] if column < len(row)]
+    with_comma = next((value for value in values if "," in value and _NUMBER.fullmatch(value)), None)
+    if with_comma and any("." in value for value in values):
+        raise P2VError(
+            f"mixes commas and points in numbers such as {with_comma}; save it without thousands separators"
+        )
+    if delimiter == "," and not with_comma and not any("." in field for row in rows for field in row):
+        # 1,05,2,5,3,75 is three numbers. Whole numbers are not written with leading zeros.
+        halves = next(
+            (row for row in rows if len(row) > 3 and any(re.match(r"0\d", f) for f in row[1:])), None
+        )
+        if halves:
+            raise P2VError(
+                f"uses commas within and between numbers ({','.join(halves)}); save it with semicolons"
+            )
+    return with_comma is not None
+
+
+def _columns(
+    above: list[str], rows: list[list[str]], delimiter: str | None, labels: str | None, suffix: str
+) -> list[int]:
+    width = int(np.median([len(row) - (row[-1] == "") for row in rows]))
+    names = _header(above, delimiter, width)
+    if names:
+        found = [[n for n, name in enumerate(names) if axis.fullmatch(name)] for axis in _AXES]
+        exact = [[n for n, name in enumerate(names) if name == axis] for axis in "xyz"]
+        columns = [(literal or matches)[0] for literal, matches in zip(exact, found)]
+        if any(len(literal) > 1 for literal in exact):
+            raise P2VError("names two columns alike; keep one each of x, y and z")
+    else:
+        numeric = [n for n in range(width) if any(n < len(row) and _NUMBER.fullmatch(row[n]) for row in rows)]
+        firsts = [row[numeric[0]] for row in rows] if numeric else []
+        counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {
+            1
+        }
+        columns = numeric[1:4] if counts_rows and len(numeric) > 3 else numeric[:3]
+        if len(columns) < 3:
+            raise P2VError("has rows of differing lengths; give every point its x, y and z")
+    return columns + _label_column(names, columns, width, labels, suffix)
+
+
+def _header(above: list[str], delimiter: str | None, width: int) -> list[str]:
+    """The column names, if a line above the data names x, y and z."""
+    for line in reversed(above):
+        line = re.sub(r"\s*(\(.*?\)|\[.*?\])", "", line.lstrip("#/% "))  # units
+        for separator in (delimiter, ",", None):
+            names = [plain_name(field) for field in _fields(line, separator)]
+            if {"lat", "latitude"} & set(names) and "x" not in names:
+                raise P2VError("holds latitude and longitude; project it to metres first")
+            if all(any(axis.fullmatch(name) for name in names) for axis in _AXES):
+                if len(names) >= width or (delimiter != "," and names[:3] == ["x", "y", "z"]):
+                    if width <= len(names) <= width + 1 or delimiter is not None:
+                        return names
+                    continue  # a sentence about x, y and z
+                raise P2VError(
+                    f"names {len(names)} columns but has {width}; if it has decimal commas, save it with semicolons"
+                )
+    last = _fields(above[-1], delimiter) if above else []
+    if delimiter and width > 3 and len(last) == width and all(re.search("[a-zA-Z]", name) for name in last):
+        raise P2VError(f"has no columns named x, y and z (it has {', '.join(last[:6])}); rename them")
+    return []
+
+
+def _label_column(
+    names: list[str], columns: list[int], width: int, labels: str | None, suffix: str
+) -> list[int]:
+    if labels and labels.isdecimal() and 0 < int(labels) <= width:
+        return [int(labels) - 1]
+    wanted = [plain_name(labels)] if labels else LABEL_NAMES
+    if named := [names.index(name) for name in wanted if name in names]:
+        return named[:1]
+    if labels:
+        raise P2VError(f"has no column {labels}")
+    ends_in_colour = width == 6 or (suffix == ".pts" and width == 7)
+    return [] if names or ends_in_colour or width - 1 in columns else [width - 1]
+
+
+def _parse(lines: list[str], first_line: int, dialect: _Dialect) -> np.ndarray:
+    if not (dialect.decimal_comma and dialect.delimiter == ",") and any(map(_has_content, lines)):
+        tidy = [line.replace(",", ".") for line in lines] if dialect.decimal_comma else lines
+        try:
+            return np.loadtxt(
+                tidy, delimiter=dialect.delimiter, usecols=dialect.columns, quotechar='"', ndmin=2
+            )
+        except ValueError:
+            pass  # something in this block needs a closer look
+    return np.array(list(_parse_slowly(lines, first_line, dialect))).reshape(-1, len(dialect.columns))
+
+
+def _has_content(line: str) -> bool:
+    return bool(line.partition("#")[0].strip())
+
+
+def _parse_slowly(lines: list[str], first_line: int, dialect: _Dialect) -> Iterator[list[float]]:
+    for number, line in enumerate(lines, first_line):
+        fields = _fields(line, dialect.delimiter)
+        filled = [field for field in fields if field]
+        is_count = len(filled) == 1 and filled[0].isdecimal()
+        is_remark = (
+            line.lstrip().startswith(("//", "%")) or sum(map(bool, map(_NUMBER.fullmatch, filled))) < 2
+        )
+        if is_count or (is_remark and not (filled and _NUMBER.fullmatch(filled[0]))):
+            continue
+        values = [_number(fields[n], dialect) if n < len(fields) else None for n in dialect.columns]
+        if None in values[:3]:
+            raise P2VError(f"line {number} is not a point ({line.strip()[:60]}); repair or remove it")
+        yield [np.nan if value is None else value for value in values]
+
+
+def _number(field: str, dialect: _Dialect) -> float | None:
+    if field.lower() in _MISSING:
+        return np.nan
+    try:
+        return float((field.replace(",", ".") if dialect.decimal_comma else field).replace("−", "-"))
+    except ValueError:
+        return None
