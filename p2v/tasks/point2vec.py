@@ -1,0 +1,101 @@
+"""Point2Vec and data2vec-pc: a student predicts an EMA teacher's features for masked patches.
+
+`loss_at` follows Listing 1 of the paper.
+"""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from p2v.data.batches import Batch
+from p2v.data.store import Schema
+from p2v.geometry.points import take
+from p2v.hardware import widened
+from p2v.models.transformer import Transformer, normalized
+from p2v.settings import Settings
+from p2v.tasks.pretext import MaskedPretext, masking_order
+
+
+class Point2Vec(MaskedPretext):
+    def __init__(self, settings: Settings, schema: Schema) -> None:
+        super().__init__(settings, schema)
+        dim = settings.model.dim
+        self.teacher: Transformer = copy.deepcopy(self.backbone.encoder).requires_grad_(False).eval()
+        layers = [] if self.decoder else [nn.Linear(dim, dim), nn.GELU()]
+        self.regressor = nn.Sequential(*layers, nn.Linear(dim, dim))
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.loss_at(batch["points"], self.shuffled_centers(batch["points"]))
+
+    def loss_at(self, points: Tensor, centers: Tensor) -> Tensor:
+        """The first `visible` centers are visible, and the rest are masked."""
+        if self.settings.mask.count > 1:
+            return self.loss_over_masks(points, centers)
+        embeddings, positions = self.backbone.embed(points, centers, learning=self.visible)
+        targets = self.targets(embeddings, positions, first=self.visible)
+        predictions = self.predict(embeddings[:, : self.visible], positions)
+        return F.smooth_l1_loss(widened(predictions), targets, beta=2.0)
+
+    def loss_over_masks(self, points: Tensor, centers: Tensor) -> Tensor:
+        """Several masks per cloud share one pass through tokenizer and teacher, as in data2vec 2.0."""
+        mask = self.settings.mask
+        embeddings, positions = self.backbone.embed(points, centers)
+        targets = self.targets(embeddings, positions, first=0)
+        order = masking_order(centers.repeat_interleave(mask.count, 0), mask.strategy)
+        order = order.unflatten(0, (-1, mask.count))  # (B, masks, T)
+        order = order[..., : self.visible + max(1, round(mask.predicted * self.settings.masked_patches))]
+        predictions = self.predict(
+            take(embeddings, order[..., : self.visible]).flatten(0, 1), take(positions, order).flatten(0, 1)
+        )
+        return F.smooth_l1_loss(
+            widened(predictions), take(targets, order[..., self.visible :]).flatten(0, 1), beta=2.0
+        )
+
+    @torch.no_grad()
+    def targets(self, embeddings: Tensor, positions: Tensor, first: int) -> Tensor:
+        """The normalised average of the teacher's last blocks, for the patches from `first` on."""
+        skipped = self.settings.model.depth - self.settings.teacher.target_layers
+        states = self.teacher.states(embeddings.detach(), positions.detach(), first)
+        layers = [normalized(widened(state)) for number, state in enumerate(states) if number >= skipped]
+        return normalized(sum(layers[1:], layers[0]) / len(layers))
+
+    def predict(self, visible: Tensor, positions: Tensor) -> Tensor:
+        """(B, masked, C), from the embeddings of the visible patches and the positions of all."""
+        student, first = self.backbone.encoder, self.visible
+        if self.settings.mask.shown_to_student:  # data2vec-pc: masked positions give the shape away
+            states = student(self.with_mask_tokens(visible), positions, first=0 if self.decoder else first)
+            return self.regressor(self.decoder(states, positions, first) if self.decoder else states)
+        assert self.decoder
+        seen = student(visible, positions[:, :first])
+        if self.settings.decoder.attends_to == "visible":
+            queries = positions[:, first:]
+            context = seen + positions[:, :first]
+            return self.regressor(self.decoder(self.mask_token.expand_as(queries), queries, context=context))
+        return self.regressor(self.decoder(self.with_mask_tokens(seen), positions, first))
+
+    def tau(self, epoch: float) -> float:
+        teacher = self.settings.teacher
+        warmed = min(epoch / teacher.warmup_epochs, 1) if teacher.warmup_epochs else 1
+        return teacher.tau_start + (teacher.tau_end - teacher.tau_start) * warmed
+
+    @torch.no_grad()
+    def after_step(self, epoch: float) -> None:
+        teacher, student = (list(net.parameters()) for net in (self.teacher, self.backbone.encoder))
+        torch._foreach_lerp_(teacher, student, 1 - self.tau(epoch))  # type: ignore[arg-type]
+
+    def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
+        super().adopt(backbone_weights)
+        self.teacher.load_state_dict(self.backbone.encoder.state_dict())
+
+    def train(self, mode: bool = True) -> "Point2Vec":
+        super().train(mode)
+        self.teacher.eval()  # it never drops anything
+        return self
+
+    def watch(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
+        return [*super().watch(embeddings, positions), self.targets(embeddings, positions, first=0)]
+
+
+TASK = Point2Vec
