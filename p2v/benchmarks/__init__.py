@@ -1,0 +1,1 @@
+"""Timing p2v, alone or beside plain PyTorch."""

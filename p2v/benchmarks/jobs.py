@@ -1,0 +1,117 @@
+"""The timed jobs: real steps, from stored clouds to updated weights, on random points."""
+
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from p2v import tasks
+from p2v.data import catalog
+from p2v.data.batches import steps_per_epoch, to_device
+from p2v.data.store import Schema
+from p2v.geometry.points import unit_sphere
+from p2v.geometry.sampling import farthest_points, random_start
+from p2v.hardware import Hardware
+from p2v.inference.model import Model
+from p2v.progress import track
+from p2v.settings import Settings
+from p2v.training.checkpoint import Checkpoint
+from p2v.training.step import Step
+
+RECIPES = {
+    "pretrain": "point2vec",
+    "modelnet40": "modelnet40",
+    "scanobjectnn": "scanobjectnn",
+    "shapenetpart": "shapenetpart",
+    "predict": "modelnet40",
+    "fps": "point2vec",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    settings: Settings
+    batch_size: int
+    hardware: Hardware
+
+    @property
+    def stored_points(self) -> int:
+        """As in the recipe's benchmark."""
+        entry = catalog.entries().get(self.settings.data.name, {})
+        return max(entry.get("points", 2048), self.settings.data.points)
+
+    @property
+    def warm_up_steps(self) -> int:
+        return 6 if self.hardware.cuda else 1  # on CUDA, past compiling and capturing
+
+    def workload(self) -> Callable[[], object]:
+        size, settings = (
+            (self.batch_size, self.stored_points),
+            self.settings.replace({"train.frozen_epochs": 0}),
+        )
+        batch = {
+            "points": unit_sphere(torch.randn(*size, 3)),
+            "count": torch.full(size[:1], self.stored_points),
+            "label": torch.randint(15, size[:1]),
+        }
+        segments = settings.task == "segmentation"
+        batch |= {"parts": torch.randint(50, size, dtype=torch.int32)} if segments else {}
+        batch = to_device(batch, self.hardware.device)
+        if self.name == "fps":
+            return lambda: farthest_points(
+                batch["points"], settings.data.points, random_start(batch["points"])
+            )
+        schema: Schema = catalog.schema("shapenetpart" if segments else "modelnet40")
+        task = tasks.build(settings, schema)
+        if self.name == "predict":
+            model = Model(Checkpoint(settings, schema, task.state_dict(), []), self.hardware, "bench")
+            return lambda: model.class_probabilities(batch)
+        step, numbers = Step(task, self.hardware, steps_per_epoch=10**6), itertools.count()
+        return lambda: step(batch, next(numbers))
+
+    def seconds(self, workload: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        workload()
+        self.hardware.synchronize()
+        return time.perf_counter() - started
+
+    def peak_memory(self) -> int:
+        """Of the card's tensors, or else of the whole process."""
+        if self.hardware.cuda:
+            return torch.cuda.max_memory_allocated()
+        if sys.platform == "win32":
+            return 0
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def figures(self, seconds: list[float], peak_memory: int) -> dict[str, Any]:
+        step = statistics.median(seconds[self.warm_up_steps :])
+        train, rate = self.settings.train, self.batch_size / step
+        shapes = catalog.entries().get(self.settings.data.name, {}).get("sizes", [0])[0]
+        steps = train.steps or (shapes and train.epochs * steps_per_epoch(shapes, train.batch_size))
+        return {
+            "job": self.name,
+            "hardware": str(self.hardware),
+            "batch_size": self.batch_size,
+            "clouds_per_second": rate,
+            "step_seconds": step,
+            "peak_memory_bytes": peak_memory,
+            "recipe_seconds": steps * train.batch_size / rate
+            if steps and self.name not in ("predict", "fps")
+            else None,
+        }
+
+    def measure(self, steps: int) -> dict[str, Any]:
+        workload, seconds = self.workload(), []
+        with track(self.name, self.warm_up_steps + steps, "steps") as advance:
+            for _ in range(self.warm_up_steps + steps):
+                seconds.append(self.seconds(workload))
+                advance(1, "")
+        return self.figures(seconds, self.peak_memory())

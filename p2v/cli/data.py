@@ -1,0 +1,146 @@
+"""The `p2v data` commands."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from p2v.cli import display
+from p2v.cli import options as o
+from p2v.errors import P2VError
+from p2v.tables import Table
+
+if TYPE_CHECKING:
+    from p2v.data.store import Store
+
+app = typer.Typer(
+    no_args_is_help=True, help="List, download and prepare data.\n\nExample: p2v data download modelnet40"
+)
+
+
+@app.command("list")
+def list_data() -> None:
+    """Show what is known, what is ready, its size and its terms.
+
+    Example: p2v data list
+    """
+    from p2v.data import catalog
+    from p2v.data.prepare import stores
+    from p2v.data.store import data_home
+
+    prepared, rows = {store.name: store for store in stores()}, []
+    for name, entry in catalog.entries().items():
+        store = prepared.pop(name, None)
+        state = (
+            "ready"
+            if store or (name in catalog.content()["models"] and catalog.model_path(name).exists())
+            else ""
+        )
+        state += " *" if store and not store.schema.benchmark and "sizes" in entry else ""
+        rows.append([name, entry["about"], f"{entry['megabytes']:,} MB", entry["terms"], state])
+    notes = [f"{name}: {terms['text']}" for name, terms in catalog.content()["terms"].items()]
+    notes += ["* Differs from the published sizes."] * any(row[-1].endswith("*") for row in rows)
+    display.show(
+        Table("Benchmarks and released models", ["Name", "What", "Download", "Terms", "State"], rows, notes)
+    )
+    if prepared:
+        display.write("\n")
+        display.show(_stores_table(f"Your data, in {data_home()}", list(prepared.values())))
+
+
+def _stores_table(title: str, stores: list["Store"]) -> Table:
+    rows = []
+    for store in stores:
+        shapes = [
+            sum(len(rows) for name, rows in store.splits.items() if name.endswith(side))
+            for side in ("train", "val", "test")
+        ]
+        counts = [*shapes, len(store.schema.classes), len(store.schema.parts)]
+        rows.append([store.name, *(f"{count:,}" for count in counts), store.schema.up or "unknown"])
+    notes = [
+        f"Incomplete: {len(store.provenance.skipped):,} of the files of {store.name} could not be read."
+        for store in stores
+        if store.provenance.skipped
+    ]
+    return Table(title, ["Name", "Train", "Val", "Test", "Classes", "Parts", "Up"], rows, notes)
+
+
+def _report(stores: list["Store"]) -> bool:
+    """Whether every file was read."""
+    for store in stores:
+        o.describe_store(store, most_files=sys.maxsize)
+    display.show(_stores_table("Ready for --data", stores))
+    return not any(store.provenance.skipped for store in stores)
+
+
+@app.command()
+def download(
+    names: Annotated[list[str], Argument(metavar="NAME...", help="Names from `p2v data list`.")],
+    accept_terms: Annotated[
+        bool, Option("--accept-terms", help="Accept the data's terms without a prompt.")
+    ] = False,
+) -> None:
+    """Fetch, verify and prepare benchmarks or released models.
+
+    Example: p2v data download modelnet40 scanobjectnn --accept-terms
+    """
+    from p2v.data import catalog
+    from p2v.data.download import fetch
+    from p2v.data.prepare import prepare, stores
+
+    wanted = [entry for name in names for entry in catalog.expand(name)]
+    for terms in dict.fromkeys(catalog.entries()[name]["terms"] for name in wanted):
+        _agree(terms, accept_terms)
+    prepared = []
+    for name in wanted:
+        if name in catalog.content()["models"]:
+            fetch(name)
+            display.write(f"{name} is ready. Use its name wherever a model is asked for.\n")
+        else:
+            complete = [store for store in stores() if store.name == store.schema.benchmark == name]
+            prepared += complete or prepare(fetch(name), {})
+    if prepared and not _report(prepared):
+        raise typer.Exit(display.INCOMPLETE)
+
+
+def _agree(name: str, accepted: bool) -> None:
+    from p2v.data import catalog
+    from p2v.data.download import terms_marker
+
+    terms, marker = catalog.content()["terms"][name], terms_marker(name)
+    if marker.exists():
+        return
+    display.say(terms["text"])
+    if (
+        terms["ask"]
+        and not accepted
+        and not (sys.stdin.isatty() and typer.confirm("Do you accept these terms?", err=True))
+    ):
+        raise P2VError(
+            "This data is downloaded only once you accept its terms. To do so, add --accept-terms."
+        )
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.write_text(terms["text"] + "\n", encoding="utf-8")
+
+
+@app.command()
+def preprocess(
+    source: Annotated[Path, Argument(help="A folder, an archive or an HDF5 file. It is never changed.")],
+    name: Annotated[str | None, Option(metavar="NAME", help="What --data will call it.")] = None,
+    up: o.Up = None,
+    points: Annotated[int | None, Option(metavar="N", help="Points kept per shape. Default: 8,192.")] = None,
+    labels: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The property, column or column number with each point's label."),
+    ] = None,
+) -> None:
+    """Prepare your own files, or a benchmark that you already have.
+
+    Example: p2v data preprocess scans/ --up z
+    """
+    from p2v.data.prepare import prepare
+
+    if not _report(prepare(source.expanduser(), {"up": up, "points": points, "labels": labels}, name)):
+        raise typer.Exit(display.INCOMPLETE)

@@ -1,0 +1,1 @@
+"""What a command runs: stages, studies and their tables."""

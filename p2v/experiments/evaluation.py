@@ -1,0 +1,61 @@
+"""Scoring any model on any data."""
+
+import numpy as np
+
+from p2v.data.splits import Shapes, Splits, check_labels, split, usable
+from p2v.data.store import Store
+from p2v.errors import P2VError
+from p2v.hardware import Hardware
+from p2v.progress import notice
+from p2v.tasks.task import Metrics
+from p2v.training.checkpoint import Checkpoint
+
+
+def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
+    """The data's test split or, if it came without one, every shape that the model did not train on."""
+    task, schema = checkpoint.settings.task, checkpoint.schema
+    check_labels(store, task, classes_needed=1)
+    if (schema.up is None) != (store.schema.up is None) and (schema.up or store.schema.up) != "y":
+        raise P2VError(
+            f"The model's training data had up axis {schema.up or 'unknown'}, and {store.name} has "
+            f"{store.schema.up or 'unknown'}, so they may not stand alike. Give both the same --up."
+        )
+    if "test" in store.splits and not store.provenance.split_is_drawn:
+        shapes = split(store, "test")
+    else:
+        shapes = split(store, *store.splits)
+        seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
+        total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
+        notice(
+            f"{store.name} has no test split. Scoring the {len(shapes):,} of {total:,} shapes not trained on."
+        )
+    shapes = usable(shapes, task)
+    if not shapes:
+        raise P2VError(f"{store.name} has no labelled shapes that the model did not train on.")
+    if task == "segmentation":
+        if unknown := sorted(set(store.schema.parts) - set(schema.parts)):
+            raise P2VError(
+                f"The model does not know the part labels {unknown[:8]}. Fine-tune it on this data."
+            )
+        if len(schema.classes) < 2:
+            return Shapes(store, shapes.rows, np.zeros(len(shapes), int))
+        if not store.schema.classes:
+            raise P2VError(
+                f"The model needs each shape's category. Sort the files into folders such as {schema.classes[0]}/."
+            )
+    return shapes.labelled_as(schema.classes)
+
+
+def evaluate(checkpoint: Checkpoint, store: Store, hardware: Hardware, votes: int) -> Metrics:
+    task = checkpoint.task().to(hardware.device)
+    if votes > 1 and checkpoint.settings.task != "classification":
+        raise P2VError("Only classifiers vote. Leave out --votes.")
+    if checkpoint.settings.supervised:
+        scores = task.score(test_shapes(checkpoint, store), hardware, votes)
+    else:
+        train, val, test = (split(store, name) for name in ("train", "val", "test"))
+        scores = task.evaluate(
+            Splits(train or test, val, test if train else train, store.schema), hardware, True
+        )
+        scores |= {"accuracy": scores["probe_accuracy"]} if "probe_accuracy" in scores else {}
+    return {**scores, "skipped_files": len(store.provenance.skipped)}

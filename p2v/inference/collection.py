@@ -1,0 +1,111 @@
+"""An embedded collection: an NPZ file that is written as a stream, and searched by cosine similarity."""
+
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from p2v.data.reading import Shape
+from p2v.errors import P2VError
+from p2v.files import FORMAT_VERSION, check_version, replacing
+from p2v.inference.model import Model
+from p2v.models.backbone import pool
+from p2v.progress import track
+
+
+def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: str, up: str | None) -> int:
+    """The number of shapes written. Vectors wait on disk, since NPY needs their number first."""
+    files, lengths, centers, row_shape = [], [0], [], ()
+    with replacing(path) as temporary, tempfile.TemporaryFile(dir=path.parent) as vectors:
+        for shape, encoded in model.encoded(shapes):
+            tokens = pool(encoded.tokens) if level == "shape" else encoded.tokens
+            lengths.append(0)
+            for piece in (
+                model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]
+            ):
+                vectors.write(piece.astype("<f4").tobytes())
+                lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]  # type: ignore[assignment]
+            files.append(shape.name)
+            centers += [model.patch_centers(shape, encoded, up)] if level == "patch" else []
+        if not files:
+            raise P2VError("No shape could be read, so nothing was written.")
+        location = Path(model.name).resolve() if Path(model.name).exists() else model.name
+        facts = {"model": str(location), "fingerprint": model.fingerprint(), "level": level, "up": up or ""}
+        extras = {"patch": {"centers": centers}, "point": {"offsets": np.cumsum(lengths)}}.get(level, {})
+        with temporary.open("wb") as file:
+            np.savez(file, format_version=FORMAT_VERSION, files=files, **facts, **extras)  # type: ignore[arg-type]
+        with (
+            zipfile.ZipFile(temporary, "a") as archive,
+            archive.open("embeddings.npy", "w", force_zip64=True) as entry,
+        ):
+            header = {"descr": "<f4", "fortran_order": False, "shape": (sum(lengths), *row_shape)}
+            np.lib.format.write_array_header_1_0(entry, header)
+            vectors.seek(0)
+            shutil.copyfileobj(vectors, entry)
+    return len(files)
+
+
+def is_collection(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {"embeddings.npy", "fingerprint.npy"} <= set(archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+
+class Collection:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with np.load(path) as arrays:
+                version, level = int(arrays["format_version"]), str(arrays["level"])
+                self.model, self.fingerprint, self.up = (
+                    str(arrays[key]) for key in ("model", "fingerprint", "up")
+                )
+                self.files: list[str] = arrays["files"].tolist()
+                embeddings = arrays["embeddings"] if level == "shape" else None
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise P2VError(f"{path} is damaged or is not a collection. Make one with: p2v embed") from None
+        check_version(version, path)
+        if embeddings is None:
+            raise P2VError(
+                f"{path} has a vector per {level}, and search needs one per shape. Embed with --level shape."
+            )
+        self.vectors = _unit(embeddings)
+
+    def check_model(self, model: Model) -> None:
+        if model.fingerprint() != self.fingerprint:
+            raise P2VError(
+                f"{model.name} has other weights than those that made {self.path}, so their vectors cannot be "
+                "compared. Pass the original with --model, or embed the collection again."
+            )
+
+    def nearest(
+        self, model: Model, shapes: Iterable[Shape], top: int
+    ) -> Iterator[tuple[str, list[tuple[str, float]]]]:
+        for shape, encoded in model.encoded(shapes):
+            similarities = self.vectors @ _unit(pool(encoded.tokens).cpu().numpy())[0]
+            best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
+            best = best[np.lexsort((best, -similarities[best]))]
+            yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]
+
+    def duplicates(self, threshold: float) -> list[tuple[str, str, float]]:
+        """Each shape with the most similar one before it, so that n copies give n - 1 pairs."""
+        pairs = []
+        with track("Comparing", len(self.files), "shapes") as advance:
+            for start in range(0, len(self.files), 512):
+                block = self.vectors[start : start + 512]
+                similarities = block @ self.vectors[: start + len(block)].T
+                similarities[:, start:][np.triu_indices(len(block))] = -np.inf
+                for row, other in enumerate(similarities.argmax(1)):
+                    if (similarity := min(1.0, float(similarities[row, other]))) >= threshold:
+                        pairs.append((self.files[start + row], self.files[other], similarity))
+                advance(len(block), "")
+        return sorted(pairs, key=lambda pair: -pair[2])

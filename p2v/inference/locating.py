@@ -1,0 +1,50 @@
+"""What MODEL means: a run folder, a checkpoint file, or the name of a released model."""
+
+import dataclasses
+from pathlib import Path
+
+from p2v import recipe
+from p2v.data import catalog
+from p2v.errors import P2VError
+from p2v.progress import notice
+from p2v.training.checkpoint import Checkpoint
+from p2v.training.run import Run, runs_under
+
+
+def read_model(model: str | Path) -> Checkpoint:
+    path, released = Path(model).expanduser(), catalog.content()["models"]
+    if not path.exists() and str(model) in released:
+        return _released(str(model))
+    if not path.exists():
+        raise P2VError(
+            f"There is no model {model}. Pass a run folder, a checkpoint, or one of: {', '.join(released)}"
+        )
+    if path.is_dir():
+        if not Run(path).checkpoint.is_file():
+            inside = [str(run.folder) for run in runs_under(path) if run.checkpoint.is_file()]
+            remedy = f"Pass one of its runs, such as {inside[0]}" if inside else "Train it first"
+            raise P2VError(f"{path} has no checkpoint. {remedy}.")
+        path = Run(path).checkpoint
+    checkpoint = Checkpoint.read(path)
+    if checkpoint.training and not Run(path.parent).finished:
+        notice(f"{model} is unfinished: these are its weights at step {checkpoint.training['step']:,}.")
+        return dataclasses.replace(
+            checkpoint, lineage=[{**entry, "benchmark": None} for entry in checkpoint.lineage]
+        )
+    return checkpoint
+
+
+def _released(name: str) -> Checkpoint:
+    entry = catalog.entries()[name]
+    if not catalog.model_path(name).exists():
+        from p2v.data.download import fetch
+
+        notice(f"Downloading {name}. {catalog.content()['terms'][entry['terms']]['text']}")
+        fetch(name)
+    checkpoint = Checkpoint.read(catalog.model_path(name))
+    if "recipe" not in entry:
+        return checkpoint
+    settings = recipe.load(recipe.SHIPPED / f"{entry['recipe']}.toml")
+    return dataclasses.replace(
+        checkpoint, lineage=[{"settings": settings.flat(), "benchmark": settings.data.name}]
+    )

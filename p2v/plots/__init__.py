@@ -1,0 +1,1 @@
+"""Pictures, through matplotlib from the `plot` extra. No display is needed."""

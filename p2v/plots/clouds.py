@@ -1,0 +1,124 @@
+"""Pictures of clouds: masking (Figure 4), features as colours (Figure 5) and parts (Figure 7)."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from p2v.data.batches import collate
+from p2v.data.cloud import normalize
+from p2v.data.reading import Shape
+from p2v.data.views import fixed_sample
+from p2v.errors import P2VError
+from p2v.geometry.grouping import nearest_points
+from p2v.geometry.points import take
+from p2v.geometry.sampling import farthest_points, outermost
+from p2v.inference.model import Model
+from p2v.inference.ply import OutputNames, part_colors, write_ply
+from p2v.plots.canvas import figure
+from p2v.settings import Settings
+from p2v.tasks.pretext import masking_order
+from p2v.tasks.segmentation import Encoded
+
+Panel = tuple[str, np.ndarray, np.ndarray]  # title, y-up points, colours
+MAX_DRAWN = 20_000
+BLUE, ORANGE = (0.2, 0.45, 0.8), (0.95, 0.5, 0.1)
+
+
+def _grid(panels: Sequence[Panel], columns: int) -> Any:
+    rows = math.ceil(len(panels) / columns)
+    drawn = figure(2.1 * columns, 2.2 * rows)
+    (cos, sin), (tilt_cos, tilt_sin) = ((math.cos(angle), math.sin(angle)) for angle in (0.6, 0.4))
+    camera = np.array([[1, 0, 0], [0, tilt_cos, -tilt_sin], [0, tilt_sin, tilt_cos]]) @ [
+        [cos, 0, -sin],
+        [0, 1, 0],
+        [sin, 0, cos],
+    ]
+    for number, (title, points, colors) in enumerate(panels, 1):
+        shown = np.flatnonzero((np.abs(points) < 1.5).all(1))  # no strays, and nothing that is not finite
+        shown = np.random.default_rng(0).permutation(shown)[:MAX_DRAWN]
+        x, y, depth = camera @ points[shown].T
+        order = np.argsort(depth)
+        axes = drawn.add_subplot(
+            rows, columns, number, aspect="equal", xlim=(-1.05, 1.05), ylim=(-1.05, 1.05)
+        )
+        axes.scatter(x[order], y[order], min(12, 300 / len(shown) ** 0.5), colors[shown][order], linewidths=0)
+        axes.set_title(title, fontsize=9)
+        axes.axis("off")
+    return drawn
+
+
+def _title(shape: Shape) -> str:
+    return Path(shape.name).name[-28:]
+
+
+def masking(shapes: Sequence[Shape], settings: Settings) -> Any:
+    """What each method's student gets to see."""
+    panels: list[Panel] = []
+    torch.manual_seed(settings.seed)
+    visible = settings.model.patches - settings.masked_patches
+    for shape in shapes:
+        assert shape.cloud
+        points = fixed_sample(collate([(shape.cloud.points, None)], settings.data.points), settings.data)
+        centers = take(points, farthest_points(points, settings.model.patches, outermost(points)))
+        centers = take(centers, masking_order(centers, settings.mask.strategy))
+        seen = points[
+            0, nearest_points(centers[:, :visible], points, settings.model.patch_size).unique()
+        ].numpy()
+        leaked = centers[0, visible:].numpy()
+        blue = np.tile(BLUE, (points.shape[1], 1))
+        panels += [
+            (_title(shape), points[0].numpy(), blue),
+            (
+                "data2vec-pc: masked centres leak",
+                np.vstack([seen, leaked]),
+                np.vstack([blue[: len(seen)], [ORANGE] * len(leaked)]),
+            ),
+            ("point2vec: visible patches only", seen, blue[: len(seen)]),
+        ]
+    return _grid(panels, 3)
+
+
+def _as_colors(encoded: Encoded) -> Encoded:
+    """The tokens' three principal components, each stretched to 0..1."""
+    tokens = encoded.tokens[0].cpu() - encoded.tokens[0].cpu().mean(0)
+    axes = torch.linalg.svd(tokens, full_matrices=False).Vh[:3]
+    components = tokens @ axes.T
+    components = components * (components**3).sum(0).sign()  # the sign of an axis is arbitrary
+    low, high = components.aminmax(dim=0)
+    return encoded._replace(
+        tokens=((components - low) / (high - low).clamp(min=1e-9))[None].to(encoded.tokens)
+    )
+
+
+def features(model: Model, shapes: Sequence[Shape], up: str | None, ply_names: OutputNames) -> Any:
+    panels = []
+    for shape, encoded in model.encoded(shapes):
+        assert shape.geometry and shape.cloud
+        colored = _as_colors(encoded)
+        colors = np.concatenate(list(model.point_features(shape, colored, up))).clip(0, 1)
+        write_ply(ply_names(shape.name), shape.geometry, colors)
+        # A mesh's vertices are not its shape, so the picture shows its sampled surface.
+        surface = torch.from_numpy(shape.cloud.points)[None].to(model.hardware.device)
+        panels.append((_title(shape), shape.cloud.points, colored.at(surface)[0].cpu().numpy().clip(0, 1)))
+    return _grid(panels, min(len(panels), 4))
+
+
+def parts(model: Model, shapes: Sequence[Shape], up: str | None) -> Any:
+    if model.settings.task != "segmentation":
+        raise P2VError(f"{model.name} is not a segmenter. Train one with: p2v finetune --task segmentation")
+    panels: list[Panel] = []
+    for shape, answer in model.predictions(shapes, up):
+        assert shape.geometry and shape.cloud
+        points = normalize(
+            shape.geometry.points[:, :3], shape.cloud.center, shape.cloud.radius, up or model.schema.up
+        )
+        truth = shape.geometry.labels
+        if truth is not None:
+            panels.append((f"{_title(shape)}: truth", points, part_colors(truth)))
+        title = _title(shape) if truth is None else f"predicted, {(answer.labels == truth).mean():.0%} agree"
+        panels.append((title, points, part_colors(answer.labels)))
+    return _grid(panels, min(len(panels), 4))
