@@ -134,7 +134,7 @@ _bars = Progress(
 @contextmanager
 def _bar(title: str, total: float | None, unit: str, done: float) -> Iterator[progress.Advance]:
     meter = _Meter(total, unit, done)
-    task = _bars.add_task(printable(title), total=total, completed=done, meter=meter)
+    task = _bars.add_task(printable(title), total=total, completed=int(done), meter=meter)
     _bars.start()
 
     def advance(amount: float, status: str) -> None:

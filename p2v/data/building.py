@@ -1,5 +1,6 @@
 """From a source to a store: workers write shards, which survive an interruption, and one pass joins them."""
 
+import dataclasses
 import hashlib
 import json
 from collections import Counter
@@ -36,7 +37,8 @@ def _write_shard(shard: _Shard) -> list[dict[str, Any]]:
     lines_path = shard.stem.with_suffix(".json")
     if lines_path.exists():
         return json.loads(lines_path.read_bytes())
-    lines, points, parts = [], [np.zeros((0, 3), np.float32)], [np.zeros(0, np.int32)]
+    lines: list[dict[str, Any]] = []
+    points, parts = [np.zeros((0, 3), np.float32)], [np.zeros(0, np.int32)]
     for shape in (shape for item in shard.items for shape in read(item, shard.options)):
         lines.append(
             {"name": shape.name, "split": shape.split, "label": shape.label, "problem": shape.problem}
@@ -90,11 +92,10 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
     with replacing(target) as temporary:
         content = _join(shards, int(sizes.sum()), bool(parts), temporary)
         members = {name: rows.tolist() for name, rows in splits.items()}
-        facts = {
-            "fingerprint": digest([content, vars(schema), labels.tolist(), members]),
-            "split_is_drawn": drawn,
-        }
-        provenance = Provenance(**{**vars(provenance), **facts, "skipped": skipped, "notes": notes})
+        fingerprint = digest([content, vars(schema), labels.tolist(), members])
+        provenance = dataclasses.replace(
+            provenance, fingerprint=fingerprint, split_is_drawn=drawn, skipped=skipped, notes=notes
+        )
         with temporary.open("rb+") as raw, h5py.File(raw, "r+") as file:
             write_index(
                 file, schema, provenance, [shape["name"] for shape in shapes], sizes, labels, keys, splits
@@ -148,7 +149,7 @@ def _parts(
     if source.layout == "shapenetpart":
         schema = catalog.schema(source.layout)
         return schema.parts, schema.class_parts
-    per_class: list[set[int]] = [set() for _ in classes or [None]]
+    per_class: list[set[int]] = [set() for _ in range(max(len(classes), 1))]
     for shape, label in zip(shapes, labels):
         per_class[max(label, 0)].update(shape["parts"])
     parts = sorted(set().union(*per_class))

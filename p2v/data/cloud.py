@@ -188,14 +188,17 @@ def _uniform(rows: int, count: int) -> np.ndarray:
 
 
 def densify(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sparse cloud filled in to `count` points, and the original point that each one stems from."""
+    """A sparse cloud filled in to `count` points, and the original point that each one stems from.
+
+    New points lie 20 to 60% of the way to one of the 12 nearest. Shorter steps leave clumps, which
+    look like nothing that a model has seen.
+    """
     size = len(points)
     parents = np.arange(count) % size
     new = parents[size:]
     exact = points.astype(np.float64)
-    distances = np.square(exact).sum(1) - 2 * exact[: count - size] @ exact.T
-    nearest = np.argsort(distances)[:, 1:9]
-    pick, share = _uniform(2, count - size)
-    towards = nearest[new, (pick * 8).astype(int)]
-    added = points[new] + (points[towards] - points[new]) * share[:, None].astype(np.float32)
+    nearest = np.argsort(np.square(exact).sum(1) - 2 * exact[: count - size] @ exact.T)[:, 1:13]
+    pick, along = _uniform(2, count - size)
+    towards = nearest[new, (pick * 12).astype(int)]
+    added = points[new] + (points[towards] - points[new]) * (0.2 + 0.4 * along[:, None]).astype(np.float32)
     return np.concatenate([points, added]), parents

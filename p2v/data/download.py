@@ -95,7 +95,7 @@ def _with_retries(url: str, part: Path, title: str, token: str | None) -> None:
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: urllib.request.Request, *response: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: urllib.request.Request, *response: Any) -> Any:
         following = super().redirect_request(request, *response)
         assert following is not None
         old, new = urlsplit(request.full_url), urlsplit(following.full_url)

@@ -138,7 +138,8 @@ def _shapenet(index: Index) -> Iterator[Source]:
         lists = [
             lines for path in index.get(f"{split}.txt", []) if (lines := _lines(path)) and ".npy" in lines[0]
         ]
-        splits |= {line: split for line in sorted(max(lists, key=len, default=[])) if line[:8] in names}
+        longest: list[str] = max(lists, key=len, default=[])
+        splits |= {line: split for line in sorted(longest) if line[:8] in names}
     clouds = {path.name: path for _, path in _matching(index, r"\d{8}-.*\.npy") if path.name[:8] in names}
     if clouds and not splits:
         raise P2VError(
@@ -151,14 +152,9 @@ def _shapenet(index: Index) -> Iterator[Source]:
             for name, split in splits.items()
         ]
         yield _benchmark("shapenet55", items)
-    meshes = [
-        (*path.parts[-4:-2], path) for path in index.get("model_normalized.obj", []) if len(path.parts) > 3
-    ]
-    yield _benchmark(
-        "shapenetcore",
-        [
-            Item(path, f"{synset}/{shape}", splits.get(f"{synset}-{shape}.npy"), names[synset])
-            for synset, shape, path in meshes
-            if synset in names
-        ],
-    )
+    meshes = []
+    for path in index.get("model_normalized.obj", []):
+        synset, shape = path.parent.parent.parent.name, path.parent.parent.name
+        if synset in names:
+            meshes.append(Item(path, f"{synset}/{shape}", splits.get(f"{synset}-{shape}.npy"), names[synset]))
+    yield _benchmark("shapenetcore", meshes)

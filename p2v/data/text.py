@@ -74,7 +74,7 @@ def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
     if any(len(line) == MAX_LINE for line in head):
         raise P2VError(f"has a line of over {MAX_LINE:,} characters; write one point per line")
     # The end of the head shows the delimiter best: a title may hold anything.
-    sample = [line for line in head if re.search(r"\d", line)][-8:]
+    sample = [line for line in head if re.search(r"\d|nan", line, re.IGNORECASE)][-8:]
     votes = [sum(_is_row(_fields(line, delimiter)) for line in sample) for delimiter in DELIMITERS]
     delimiter = DELIMITERS[int(np.argmax(votes))]
     if not max(votes):

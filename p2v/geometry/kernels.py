@@ -1,7 +1,5 @@
 """Triton kernels. Each program keeps one cloud in registers, so no distance reaches memory."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ from torch import Tensor
 
 
 @triton.jit
-def _load_cloud(cloud: Any, size: Any, BLOCK: tl.constexpr) -> Any:
+def _load_cloud(cloud: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     index = tl.arange(0, BLOCK)
     real = index < size
     x = tl.load(cloud + 3 * index, real, 0.0)
@@ -19,14 +17,19 @@ def _load_cloud(cloud: Any, size: Any, BLOCK: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _squared_distances(x: Any, y: Any, z: Any, point: Any) -> Any:
+def _squared_distances(x: tl.tensor, y: tl.tensor, z: tl.tensor, point: tl.tensor) -> tl.tensor:
     dx, dy, dz = x - tl.load(point), y - tl.load(point + 1), z - tl.load(point + 2)
     return dx * dx + dy * dy + dz * dz
 
 
 @triton.jit
 def farthest_kernel(
-    points: Any, starts: Any, picks: Any, size: Any, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    points: tl.tensor,
+    starts: tl.tensor,
+    picks: tl.tensor,
+    size: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     cloud = points + row * size * 3
@@ -41,7 +44,13 @@ def farthest_kernel(
 
 @triton.jit
 def nearest_kernel(
-    queries: Any, points: Any, picks: Any, per_cloud: Any, size: Any, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    queries: tl.tensor,
+    points: tl.tensor,
+    picks: tl.tensor,
+    per_cloud: tl.tensor,
+    size: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     index, real, x, y, z = _load_cloud(points + row // per_cloud * size * 3, size, BLOCK)

@@ -27,7 +27,7 @@ def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: s
                 model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]
             ):
                 vectors.write(piece.astype("<f4").tobytes())
-                lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]  # type: ignore[assignment]
+                lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]
             files.append(shape.name)
             centers += [model.patch_centers(shape, encoded, up)] if level == "patch" else []
         if not files:

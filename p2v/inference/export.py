@@ -6,7 +6,6 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,32 +23,13 @@ from p2v.tasks.segmentation import Encoded, Segmentation
 
 @torch.library.custom_op("p2v::farthest_points", mutates_args=())
 def _farthest(points: Tensor, bias: Tensor, start: Tensor, count: int) -> Tensor:
-    """Opaque to the exporter, which would unroll a thousand picks. `_loop` is its ONNX form."""
+    """Opaque to the exporter, which would unroll a thousand picks. onnx_sampling.py has its ONNX form."""
     return farthest_points_plain(points, count, start)
 
 
 @_farthest.register_fake
 def _(points: Tensor, bias: Tensor, start: Tensor, count: int) -> Tensor:
     return start.new_empty(points.shape[0], count)
-
-
-def _loop() -> Any:
-    from onnxscript import opset18 as op
-    from onnxscript import script
-
-    @script()
-    def farthest_points(points, bias, start, count: int):  # type: ignore[no-untyped-def]
-        last = op.Unsqueeze(start, [1])
-        picks = op.Identity(last)
-        gaps = op.Expand(op.CastLike(1e30, points), op.Shape(points, end=2))
-        for _step in range(op.Constant(value_int=count) - 1):
-            offsets = points - op.Unsqueeze(op.GatherND(points, last, batch_dims=1), [1])
-            gaps = op.Min(gaps, op.ReduceSumSquare(offsets, [2], keepdims=0) - bias)
-            last = op.ArgMax(gaps, axis=1)
-            picks = op.Concat(picks, last, axis=1)
-        return picks
-
-    return farthest_points
 
 
 def _sampled(points: Tensor, start: Tensor, count: int) -> Tensor:
@@ -101,6 +81,8 @@ class _Graph(nn.Module):
 def export_onnx(model: Model, path: Path) -> None:
     for package in ("onnx", "onnxscript"):
         require(package, "export", "ONNX export")
+    from p2v.inference import onnx_sampling
+
     schema, task, size = model.schema, model.settings.task, model.settings.data.points
     free = torch.export.Dim.DYNAMIC
     inputs, shapes = {"points": torch.rand(2, size + 7, 3)}, [{0: free, 1: free}]
@@ -121,7 +103,7 @@ def export_onnx(model: Model, path: Path) -> None:
             output_names=outputs.get(task, ["embedding"]),
             dynamic_shapes=shapes,
             opset_version=18,
-            custom_translation_table={torch.ops.p2v.farthest_points.default: _loop()},
+            custom_translation_table={torch.ops.p2v.farthest_points.default: onnx_sampling.farthest_points},
             verbose=False,
         )
     assert program is not None

@@ -78,9 +78,9 @@ class Model:
         self.settings, self.schema = checkpoint.settings, checkpoint.schema
         self.task = checkpoint.task().to(hardware.device)
         self.batch_size = 128 if hardware.cuda else 32
-        self._classify: Any = getattr(self.task, "probabilities", None)
-        if hardware.cuda and isinstance(self.task, Classification):
-            self._classify = Captured(self._classify, "prediction")
+        if isinstance(self.task, Classification):
+            classify = self.task.probabilities
+            self._classify = Captured(classify, "prediction") if hardware.cuda else classify
 
     @property
     def backbone(self) -> Backbone:

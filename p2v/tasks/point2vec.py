@@ -67,7 +67,7 @@ class Point2Vec(MaskedPretext):
         if self.settings.mask.shown_to_student:  # data2vec-pc: masked positions give the shape away
             states = student(self.with_mask_tokens(visible), positions, first=0 if self.decoder else first)
             return self.regressor(self.decoder(states, positions, first) if self.decoder else states)
-        assert self.decoder
+        assert self.decoder is not None
         seen = student(visible, positions[:, :first])
         if self.settings.decoder.attends_to == "visible":
             queries = positions[:, first:]

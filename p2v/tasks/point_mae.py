@@ -25,7 +25,7 @@ class PointMAE(MaskedPretext):
         self.reconstruct = nn.Linear(settings.model.dim, 3 * settings.model.patch_size)
 
     def loss(self, batch: Batch) -> Tensor:
-        assert self.decoder
+        assert self.decoder is not None
         backbone, first = self.backbone, self.visible
         centers = self.shuffled_centers(batch["points"])
         patches = patches_around(centers, batch["points"], backbone.patch_size)

@@ -58,8 +58,9 @@ class Step:
             weights = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]
         self.fused = hardware.device.type != "mps"
         adamw = torch.optim.AdamW(
-            weights, self.rate, weight_decay=train.weight_decay, fused=self.fused, capturable=hardware.cuda
+            weights, weight_decay=train.weight_decay, fused=self.fused, capturable=hardware.cuda
         )
+        adamw.param_groups[0]["lr"] = self.rate
         return [*optimizers, adamw]
 
     def __call__(self, batch: Batch, number: int) -> None:

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import TOY, p2v
+
+from p2v.data import generated
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    os.environ["P2V_DATA"] = str(tmp_path_factory.mktemp("prepared"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("P2V_DATA", str(tmp_path / "prepared"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real data and the outputs of the authors' code, which are not part of this repository."""
+    if not os.environ.get("P2V_TEST_DATA"):
+        pytest.skip("P2V_TEST_DATA is not set")
+    return Path(os.environ["P2V_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Ten classes with part labels: 4 training and 2 test shapes each."""
+    folder = tmp_path_factory.mktemp("source") / "shapes"
+    generated.write_folder(folder, train=4, test=2, points=160)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, shapes):
+    """Toy runs of each kind."""
+    runs = tmp_path_factory.mktemp("runs")
+    common = ["--data", shapes, "--up", "y", *TOY]
+    p2v("pretrain", "small", "--out", runs / "backbone", "--epochs", 2, *common)
+    start = ["--checkpoint", runs / "backbone", "--epochs", 8]
+    p2v("finetune", "--task", "classification", "--out", runs / "classifier", *start, *common)
+    p2v("finetune", "small-segmentation", "--out", runs / "segmenter", *start, *common)
+    return runs

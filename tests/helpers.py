@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from typer.testing import CliRunner
+
+from p2v import recipe
+from p2v.cli import app
+from p2v.data import generated
+from p2v.data.store import Schema
+
+ROOT = Path(__file__).parent.parent
+TOY_SETTINGS = {
+    "data.points": 64,
+    "model.dim": 16,
+    "model.depth": 3,
+    "model.heads": 2,
+    "model.tokenizer_width": 8,
+    "model.patches": 8,
+    "model.patch_size": 8,
+    "head.width": 16,
+    "teacher.target_layers": 2,
+    "train.batch_size": 8,
+}
+TOY = [word for key, value in TOY_SETTINGS.items() for word in ("--set", f"{key}={value}")]
+TOY_SCHEMA = Schema(["a", "b", "c"], [0, 1, 2, 5], [[0, 1], [2], [1, 3]], "y")
+EVERY_TASK = ["point2vec", "data2vec-pc", "point2vec-fast", "point-mae", "modelnet40", "shapenetpart"]
+
+
+def toy_settings(name, **changes):
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    return recipe.load(name).replace({**TOY_SETTINGS, **changes})
+
+
+def toy_batch(clouds=8, points=80, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "points": torch.randn(clouds, points, 3, generator=generator),
+        "count": torch.full((clouds,), points),
+        "label": torch.randint(3, (clouds,), generator=generator),
+        "parts": torch.randint(3, (clouds, points), generator=generator, dtype=torch.int32),
+    }
+
+
+def p2v(*words, status=0):
+    """Run a command in this process."""
+    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def p2v_json(*words, status=0):
+    return json.loads(p2v(*words, "--json", status=status).stdout)
+
+
+def refusal(*words):
+    """The message of a command that must fail."""
+    return p2v(*words, status=1).stderr
+
+
+def start(*words, **options):
+    """Run a command in a process of its own."""
+    command = [sys.executable, "-m", "p2v", *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def weights(run):
+    return torch.load(Path(run) / "checkpoint.pt", weights_only=True)["weights"]
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def cloud(name="chair", number=0, points=200):
+    return generated.generate(name, number, points)[:, :3].astype(np.float64)
+
+
+def save(path, array):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.save(path, array) if path.suffix == ".npy" else np.savetxt(path, array)
+    return path

@@ -1,0 +1,229 @@
+"""From folders and archives to stores."""
+
+import io
+import os
+import pickle
+import shutil
+import tarfile
+import time
+import zipfile
+from pathlib import Path
+
+import h5py
+import lookalikes
+import numpy as np
+import pytest
+from helpers import TOY, cloud, p2v, p2v_json, refusal, save, start
+
+from p2v.data import archives, building, catalog, reading
+from p2v.data.prepare import open_data, prepare, stores
+
+
+def fill(patterns, count=5):
+    for offset, pattern in enumerate(patterns):
+        for number in range(count):
+            save(Path("mine", pattern, f"{number}.npy"), cloud(number=100 * offset + number))
+
+
+def sizes(store):
+    return {name: len(rows) for name, rows in store.splits.items()}
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "splits"),
+    [
+        (["."], [], {"train": 5}),
+        (["b", "a"], ["a", "b"], {"train": 8, "test": 2}),
+        (["wrapper/b", "wrapper/a"], ["a", "b"], {"train": 8, "test": 2}),
+        (["a/train", "a/test", "b/Train"], ["a", "b"], {"train": 10, "test": 5}),
+        (["Train/a", "train/b", "val/a", "TEST/b"], ["a", "b"], {"train": 10, "val": 5, "test": 5}),
+        (["train/a", "train/b", "val/a"], ["a", "b"], {"train": 10, "test": 5}),
+        (["pièce [red]/deep", "=1+1"], ["=1+1", "pièce [red]"], {"train": 8, "test": 2}),
+    ],
+)
+def test_own_layouts(folders, classes, splits):
+    fill(folders)
+    for clutter in (
+        "__MACOSX/a/._0.npy",
+        ".DS_Store",
+        "README.txt",
+        f"{folders[0]}/._1.npy",
+        "classes.txt",
+        "photo.jpg",
+    ):
+        lookalikes.write(Path("mine", clutter), "some words\n")
+    store = open_data("mine")
+    assert (store.schema.classes, sizes(store), store.provenance.skipped) == (classes, splits, [])
+
+
+def test_identical_shapes_are_never_split_by_us_and_are_reported_otherwise():
+    fill(["a", "b"], 10)
+    for number in range(10):
+        save(f"mine/a/copy{number}.npy", cloud(number=number)[::-1] * 25.4 + 7)
+    store = open_data("mine")
+    assert sizes(store) == {"train": 24, "test": 6}
+    assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
+    save("mine/a/test/again.npy", cloud(number=3))
+    assert "a/test/again.npy is identical to a/3.npy" in p2v("data", "preprocess", "mine").stderr
+
+
+def test_one_broken_file_is_named_and_the_result_says_incomplete():
+    fill(["a", "b"])
+    lookalikes.write("mine/a/[bad].xyz", "")
+    result = p2v("data", "preprocess", "mine", status=3)
+    assert "a/[bad].xyz is empty" in result.stderr and "Incomplete: 1" in result.stdout
+    assert p2v_json("pretrain", "small", "--data", "mine", *TOY, "--epochs", 1)["skipped_files"] == 1
+
+
+def test_a_source_is_prepared_once_and_again_when_it_changes_with_its_options_kept():
+    fill(["."])
+    before = {path: path.read_bytes() for path in Path("mine").iterdir()}
+    p2v("data", "preprocess", "mine", "--name", "scans", "--up", "z", "--points", 64)
+    written = open_data("scans").path.stat().st_mtime_ns
+    assert open_data("mine").path.stat().st_mtime_ns == written
+    assert {path: path.read_bytes() for path in Path("mine").iterdir()} == before
+    save("mine/new.npy", cloud("lamp"))
+    store = open_data("mine")
+    assert (store.name, store.schema.up, store.sizes.tolist()) == ("scans", "z", [64] * 6)
+    assert "scans" in p2v("data", "list").stdout
+    save("other/0.npy", cloud())
+    assert "belongs to" in refusal("data", "preprocess", "other", "--name", "scans")
+
+
+def test_nothing_rotates_about_a_guessed_axis(shapes):
+    command = ["pretrain", "point2vec", "--data", shapes, *TOY, "--epochs", 1]
+    assert "not rotated" in p2v(*command).stderr
+    assert "not rotated" not in p2v(*command, "--up", "z").stderr
+
+
+def test_stacks_are_read_in_ranges(monkeypatch):
+    lookalikes.hdf5(Path("stack.h5"), np.arange(30) % 3 + 9)
+    whole = open_data("stack.h5")
+    shutil.copy("stack.h5", "copy.h5")
+    monkeypatch.setattr(reading, "STACK_BYTES", 4000)
+    assert open_data("copy.h5").provenance.fingerprint == whole.provenance.fingerprint
+    assert whole.schema.classes == ["9", "10", "11"]
+
+
+def test_a_data_folder_of_the_authors_is_ready_in_one_command():
+    assert "Not the published" in p2v("data", "preprocess", lookalikes.everything(Path("data"))).stderr
+    found = {store.name: store for store in stores()}
+    assert {name: sizes(store) for name, store in found.items() if "fewshot" not in name} == {
+        "modelnet40": {"train": 12, "test": 6},
+        "modelnet40-resampled": {"train": 2, "test": 1},
+        "scanobjectnn-obj_bg": {"train": 8, "test": 4},
+        "scanobjectnn-obj_only": {"train": 9, "test": 4},
+        "scanobjectnn-pb_t50_rs": {"train": 10, "test": 4},
+        "shapenet55": {"train": 8, "test": 2},
+        "shapenetpart": {"train": 8, "test": 4},
+    }
+    names = {name: {store.schema.classes[label] for label in store.labels} for name, store in found.items()}
+    assert names["scanobjectnn-obj_bg"] == {"bag", "bed"} and names["shapenet55"] == {
+        "table",
+        "chair",
+        "airplane",
+    }
+    assert names["modelnet40-fewshot"] == {"car", "chair", "cone"}
+    assert all(store.schema.up == "y" and not store.schema.benchmark for store in found.values())
+
+
+def test_only_the_published_sizes_count_as_the_benchmark(monkeypatch):
+    lookalikes.modelnet40(Path("first"))
+    assert open_data("first").name == "first"  # passing it to --data claims no name
+    for key, value in (("sizes", [12, 6]), ("points", 80)):
+        monkeypatch.setitem(catalog.entries()["modelnet40"], key, value)
+    lookalikes.modelnet40(Path("second"))
+    lookalikes.modelnet40(Path("third"), train=11)
+    assert [(s.name, s.schema.benchmark) for f in ("second", "third") for s in prepare(Path(f), {})] == [
+        ("modelnet40", "modelnet40"),
+        ("third", None),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_archives_are_recognised_by_content(kind):
+    lookalikes.shapenet55(Path("source"))
+    Path(shutil.make_archive("packed", kind, "source", "ShapeNet55")).rename("download.bin")
+    assert "split lists" in refusal("data", "preprocess", "download.bin")
+    for name in ("train.txt", "test.txt"):
+        shutil.copy(Path("source", name), name)
+    assert sizes(prepare(Path("download.bin"), {})[0]) == {"train": 8, "test": 2}
+    assert not any(Path("prepared/partial").iterdir())
+
+
+def test_hostile_and_damaged_archives_are_refused(monkeypatch):
+    with zipfile.ZipFile("escape.zip", "w") as archive:
+        archive.writestr("a/../../../../outside.xyz", "1 2 3")
+    with tarfile.open("escape.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo(str(Path("outside.xyz").resolve())), io.BytesIO())
+    with zipfile.ZipFile("bomb.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.xyz", b"0" * 10**7)
+    Path("short.zip").write_bytes(Path("bomb.zip").read_bytes()[:5000])
+    monkeypatch.setattr(archives, "FREE_EXPANSION_BYTES", 10**6)
+    for name, reason in (
+        ("escape.zip", "escapes"),
+        ("escape.tar", "escapes"),
+        ("bomb.zip", "times its size"),
+        ("short.zip", "cut short"),
+    ):
+        assert reason in refusal("data", "preprocess", name)
+    assert not list(Path().rglob("outside.xyz"))
+
+
+def test_a_pickle_that_names_code_is_refused():
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    lookalikes.write("folds/5way_10shot/0.pkl", pickle.dumps(Code()))
+    assert "names code" in refusal("data", "preprocess", "folds")
+    assert not Path("ran").exists()
+
+
+def test_missing_data_prints_the_command_that_gets_it():
+    assert "p2v data download shapenet55" in refusal("pretrain", "recipes/point2vec.toml")
+    message = refusal("finetune", "--task", "scanobjectnn", "--variant", "obj_bg")
+    assert "p2v data download scanobjectnn-obj_bg" in message
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("many"), np.random.default_rng(0)
+    for number in range(1500):
+        save(folder / "ab"[number % 2] / f"{number}.xyz", random.normal(size=(40, 3)))
+    return folder
+
+
+def test_killed_preprocessing_goes_on_to_the_same_store(many, monkeypatch):
+    process = start("data", "preprocess", many)
+    while not (shards := list(Path("prepared").glob("partial/*/*/0*.json"))) and process.poll() is None:
+        time.sleep(0.002)
+    process.kill()
+    process.communicate()  # returns only once the workers are gone too
+    assert not stores()
+    reads = []
+    monkeypatch.setattr(building, "in_parallel", map)
+    monkeypatch.setattr(building, "read", lambda *args: reads.append(args) or reading.read(*args))
+    resumed = open_data(str(many))
+    assert len(reads) <= 1500 - 28 * len(shards)
+    monkeypatch.setenv("P2V_DATA", "elsewhere")
+    assert open_data(str(many)).provenance.fingerprint == resumed.provenance.fingerprint
+
+
+def test_two_commands_prepare_the_same_data_once(many):
+    processes = [start("data", "preprocess", many) for _ in range(2)]
+    errors = "".join(process.communicate()[1] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert (errors.count("Preparing"), len(stores())) == (1, 1)
+
+
+def test_a_damaged_store_is_rebuilt_and_a_newer_one_refused():
+    fill(["."])
+    p2v("data", "preprocess", "mine", "--name", "scans")
+    path = Path("prepared/scans.h5")
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 99
+    assert "Upgrade p2v" in refusal("pretrain", "small", "--data", "scans")
+    path.write_bytes(path.read_bytes()[:3000])
+    assert "damaged" in refusal("pretrain", "small", "--data", "scans")
+    assert len(open_data("mine").sizes) == 5

@@ -1,0 +1,152 @@
+import random
+from pathlib import Path
+
+import pytest
+from helpers import refusal
+
+from p2v import P2VError, recipe
+from p2v.experiments import study
+from p2v.experiments.stages import starting_from
+from p2v.settings import FIELDS, Settings
+
+BACKBONE = {
+    "model.depth": 12,
+    "model.dim": 384,
+    "model.heads": 6,
+    "model.tokenizer_width": 128,
+    "model.patch_size": 32,
+}
+COMMON = {**BACKBONE, "train.optimizer": "adamw", "train.weight_decay": 0.05, "data.fraction": 1}
+TABLE_10 = {
+    **COMMON,
+    **{"train.epochs": 800, "train.warmup_epochs": 80, "mask.strategy": "random", "mask.ratio": 0.65},
+    **{"teacher.tau_start": 0.9998, "teacher.tau_end": 0.99999, "teacher.warmup_epochs": 200},
+    **{"teacher.target_layers": 6, "data.points": 1024, "model.patches": 64, "mask.count": 1},
+}
+TABLE_11 = {
+    **COMMON,
+    **{"train.epochs": 150, "train.batch_size": 32, "train.learning_rate": 3e-4, "train.warmup_epochs": 10},
+    **{"model.drop_path": 0.2, "train.frozen_epochs": 100, "head.width": 256, "head.dropout": 0.5},
+    "head.label_smoothing": 0.2,
+}
+TABLE_12 = {
+    **COMMON,
+    **{"train.epochs": 300, "train.batch_size": 16, "train.learning_rate": 2e-4, "train.warmup_epochs": 10},
+    **{"data.points": 2048, "model.patches": 128, "head.dropout": 0.5, "head.label_smoothing": 0},
+    **{"model.drop_path": 0.1, "train.frozen_epochs": 0},
+}
+EXPECTED = {
+    "point2vec": {**TABLE_10, "train.learning_rate": 1e-3, "train.batch_size": 512, "decoder.depth": 4},
+    "data2vec-pc": {**TABLE_10, "train.learning_rate": 2e-3, "train.batch_size": 2048, "decoder.depth": 0},
+    "modelnet40": {**TABLE_11, "data.points": 1024, "model.patches": 64, "augment.rotate": False},
+    "scanobjectnn": {**TABLE_11, "data.points": 2048, "model.patches": 128, "augment.rotate": True},
+    "fewshot": {**TABLE_11, "train.learning_rate": 1e-3, "train.frozen_epochs": 0},
+    "shapenetpart": TABLE_12,
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_recipes_hold_the_papers_values(name):
+    flat = recipe.load(f"recipes/{name}.toml").flat()
+    assert {key: flat[key] for key in EXPECTED[name]} == EXPECTED[name]
+
+
+def test_from_scratch_raises_the_rate_and_freezes_nothing():
+    train = starting_from(recipe.load("modelnet40"), None).train
+    assert (train.learning_rate, train.frozen_epochs) == (1e-3, 0)
+
+
+@pytest.mark.parametrize("name", recipe.shipped_names())
+def test_every_shipped_file_loads(name):
+    table = recipe.read_toml(recipe.find(name))
+    if "columns" in table:
+        loaded = study.load(name)
+        assert all(len(row.about.paper) in (0, len(loaded.columns)) for row in loaded.rows)
+        assert len(study.shrunk(loaded).rows) == len(loaded.rows)
+    else:
+        assert table.get("row", {}).get("scratch") or isinstance(recipe.load(name), Settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [("table5", None), ("table6", "mask."), ("table8", "teacher.warm"), ("table9", "teacher.target")],
+)
+def test_rows_differ_only_in_what_their_table_studies(name, keys):
+    base, rows = recipe.load("point2vec").flat(), study.load(name).rows
+    assert len({row.settings for row in rows}) == len(rows)
+    changed = {key for row in rows for key, value in row.settings.flat().items() if base[key] != value}
+    assert all(key.startswith(keys or ("mask.shown", "decoder.depth", "train.")) for key in changed)
+
+
+def test_the_papers_figures_are_the_papers(shared):
+    lines = (shared / "paper.txt").read_text().splitlines()
+    for name in study.PAPER_STUDIES[:9]:
+        loaded = study.load(name)
+        for row in [*(row.about for row in loaded.rows), *loaded.quoted]:
+            figures = [f"{value:.1f}" for value in row.paper if value == value]
+            assert any(_in_order(figures, line) for line in lines if "\t" in line), (name, row.label)
+
+
+def _in_order(words, line):
+    return not words or (words[0] in line and _in_order(words[1:], line.partition(words[0])[2]))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("mask.ratoi = 0.5", "mask.ratoi. The nearest valid one is mask.ratio"),
+        ("epochs = 3", "train.epochs"),
+        ("mask.ratio = 65", "write mask.ratio=0.65"),
+        ("mask.ratio = nan", "must lie between"),
+        ("mask.ratio = 0.001", "must mask some"),
+        ("train.epochs = 'many'", "must be a whole number"),
+        ("train.epochs = true", "must be a whole number"),
+        ("train.epochs = 5", "--epochs shortens both"),
+        ("mask.strategy = 'blok'", "one of random, block"),
+        ("model.heads = 5", "must divide model.dim=384"),
+        ("extends = 'smal'", "nearest shipped one is small"),
+        ("extends = 'other'", "circle"),
+        ("extends = ['a']", "names one recipe"),
+        ("[mask", "not valid TOML"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_wrong_recipe_fails_before_any_work(text, expected):
+    Path("mine.toml").write_text(text)
+    Path("other.toml").write_text("extends = 'mine'")
+    message = refusal("pretrain", "mine.toml")
+    assert "mine.toml" in message and expected in message
+    assert not Path("runs").exists()
+
+
+def test_nesting_has_a_limit():
+    for number in range(40):
+        Path(f"r{number}.toml").write_text(f"extends = 'r{number + 1}'" if number < 39 else "seed = 7")
+    assert recipe.load("r20").seed == 7
+    with pytest.raises(P2VError, match="deeper than 32"):
+        recipe.load("r0")
+
+
+def test_a_recipe_may_share_the_name_of_its_shipped_parent_and_come_from_notepad():
+    Path("small.toml").write_bytes(b"\xef\xbb\xbfextends = 'small'\r\nseed = 3\r\n")
+    assert (recipe.load("small").seed, recipe.load("small").model.dim) == (3, 128)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_last_word_wins(seed):
+    draw, expected = random.Random(seed), Settings().flat()
+    keys = ["mask.ratio", "head.dropout", "model.drop_path", "teacher.tau_start", "data.fraction"]
+    for level in range(4):
+        layer = {key: round(draw.uniform(0.1, 0.8), 3) for key in draw.sample(keys, 2)}
+        lines = [f"{key} = {value}" for key, value in layer.items()]
+        Path(f"l{level}.toml").write_text("\n".join([f"extends = 'l{level - 1}'"] * bool(level) + lines))
+        expected |= layer
+    assert recipe.override(recipe.load("l2"), recipe.parse_assignments(lines)).flat() == expected
+    assert expected.keys() == FIELDS.keys()
+
+
+def test_epochs_scale_the_warm_ups_and_freezing():
+    short = recipe.override(recipe.load("modelnet40"), {}, epochs=15)
+    assert (short.train.warmup_epochs, short.train.frozen_epochs) == (1, 10)
+    assert recipe.override(recipe.load("point2vec"), {}, epochs=8).teacher.warmup_epochs == 2
