@@ -1,5 +1,7 @@
 """Compiled modules and CUDA graphs. Each is checked against the plain path, or steps aside with a notice."""
 
+import gc
+import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,9 +19,7 @@ WARM_UP_CALLS = 3
 
 
 def _generator(device: torch.device) -> torch.Generator:
-    return (
-        torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
-    )
+    return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
 
 
 def reseed(device: torch.device, *keys: int) -> None:
@@ -43,9 +43,9 @@ def compile_checked(modules: Sequence[nn.Module], trial: Callable[[], Tensor], d
         plain = trial()
     reason = ""
     try:
-        torch._dynamo.config.recompile_limit = (
-            256  # blocks serve in several roles, and in many runs of a study
-        )
+        torch._dynamo.config.recompile_limit = 256  # blocks serve in several roles, and in many runs of a study
+        # Otherwise the backward pass of fp32 statistics is traced in half precision.
+        importlib.import_module("torch._functorch.config").backward_pass_autocast = "off"  # type: ignore[attr-defined]
         for module in modules:
             module.compile(dynamic=False)
         reseed(device, 0)
@@ -67,9 +67,17 @@ def uncompiled(needed: bool) -> AbstractContextManager[Any]:
 
 def record(function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     """A CUDA graph of `function`: how to replay it, and the tensor that each replay fills."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a reader thread may be pinning memory
-        output = function()
+    gc.collect()  # an earlier run's graph must not be destroyed during this capture
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    generator = _generator(stream.device)
+    spare = generator.clone_state()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # a reader thread may be pinning memory
+            output = function()
+    except Exception:  # a broken capture leaves its stream current, and the generator in capture mode
+        torch.cuda.set_stream(stream)
+        generator.graphsafe_set_state(spare)
+        raise
     return graph.replay, output
 
 
@@ -115,29 +123,30 @@ class Captured:
         return {k: v.shape for k, v in inputs.items()} == {k: v.shape for k, v in self.inputs.items()}
 
     def _capture(self) -> Tensor:
-        """Replay once as a trial, undo it, and make the real call as written."""
+        """Make the real call as written, then repeat it as a replay from the same state, to compare."""
         generator = _generator(next(iter(self.inputs.values())).device)
-        state, random_state = [tensor.detach() for tensor in self.state()], generator.get_state()
-        before = [tensor.clone() for tensor in state]
-        failure = None
+        before = self._snapshot(generator)
+        plain = self.function(self.inputs)
+        after = self._snapshot(generator)
         try:
             replay, self.output = record(lambda: self.function(self.inputs))
-            generator.set_state(random_state)
+            before()
             replay()
-        except Exception as error:
-            failure = error
-        for tensor in self.state():
-            tensor.grad = None  # a failed capture may leave some behind
-        for tensor, old in zip(state, before):
-            tensor.copy_(old)
-        generator.set_state(random_state)
-        plain = self.function(self.inputs)
-        try:
-            if failure:
-                raise failure
             _require_close(self.output, plain)
             self.replay = replay
         except Exception as error:
             self.failed = True
             notice(f"The {self.name} is not captured, so this is slower: {first_line(error)}")
+        after()
         return plain
+
+    def _snapshot(self, generator: torch.Generator) -> Callable[[], None]:
+        copies, random_state = [tensor.detach().clone() for tensor in self.state()], generator.get_state()
+
+        def restore() -> None:
+            generator.set_state(random_state)
+            for tensor, copy in zip(self.state(), copies):
+                tensor.detach().copy_(copy)
+                tensor.grad = None  # a failed capture may leave some behind
+
+        return restore

@@ -24,7 +24,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word, choice).ratio())
+    return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
 
 
 def first_line(error: BaseException) -> str:

@@ -25,7 +25,7 @@ def find(name: str, beside: Path | None = None) -> Path:
     stem = name.removesuffix(".toml")
     folder = beside.parent if beside else Path()
     shipped = SHIPPED / f"{stem.removeprefix('recipes/')}.toml"
-    places = [folder / f"{stem}.toml", shipped]
+    places = [folder / (name if name.lower().endswith(".toml") else f"{name}.toml"), shipped]
     if beside and beside.is_relative_to(SHIPPED.resolve()):
         places = [shipped]
     for path in places:
@@ -65,13 +65,15 @@ def load(name: str | Path, children: tuple[Path, ...] = ()) -> Settings:
     if path in children or len(children) >= MAX_NESTING:
         raise P2VError(f"{path}: `extends` runs in a circle, or deeper than {MAX_NESTING} recipes.")
     table = read_toml(path)
+    if not table:
+        raise P2VError(f'{path} is empty. A recipe needs at least a line such as extends = "small".')
     if "columns" in table:
         raise P2VError(f"{path} is a study. Run it with: p2v ablate {name}")
     row = table.pop("row", {})
     if isinstance(row, dict) and row.get("scratch"):
         raise P2VError(f"{path} is a row without pre-training. Run: p2v finetune --scratch --task TASK")
     parent = table.pop("extends", None)
-    if not isinstance(parent, str | None):
+    if parent == "" or not isinstance(parent, str | None):
         raise P2VError(f'{path}: `extends` names one recipe, as in extends = "point2vec".')
     settings = load(parent, (*children, path)) if parent else Settings()
     with blaming(path):

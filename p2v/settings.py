@@ -1,8 +1,10 @@
 """Every setting with its type and range. The defaults are those of the paper's pre-training."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from p2v.errors import P2VError, nearest
@@ -107,7 +109,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Settings:
-    task: Literal["point2vec", "point_mae", "classification", "segmentation"] = "point2vec"
+    task: str = "point2vec"  # a module in p2v/tasks
     seed: int = within(0, 0, 2**32 - 1)
     data: Data = Data()
     augment: Augment = Augment()
@@ -155,6 +157,8 @@ class Settings:
 
     def _conflicts(self) -> Iterator[tuple[str, str]]:
         flat = self.flat()
+        if self.task not in task_names():
+            yield "task", f"must be one of {', '.join(task_names())}"
         limits = [
             ("model.patches", "data.points"),
             ("model.patch_size", "data.points"),
@@ -180,6 +184,13 @@ class Settings:
             yield "decoder.depth", "leaves nothing to predict with. Raise it, or extend data2vec-pc"
         if self.mask.predicted < 1 and self.decoder.attends_to == "all":
             yield "mask.predicted", 'needs decoder.attends_to="visible"'
+
+
+@functools.cache
+def task_names() -> list[str]:
+    """The modules that define a TASK. Importing them to find out would import torch."""
+    modules = sorted((Path(__file__).parent / "tasks").glob("*.py"))
+    return [module.stem for module in modules if b"\nTASK = " in module.read_bytes()]
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -65,9 +65,7 @@ class Table:
             return f"'{cell}" if is_formula else cell
 
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            [*map(inert, row)] for row in (self.header, *self.rows)
-        )
+        csv.writer(text, lineterminator="\n").writerows([*map(inert, row)] for row in (self.header, *self.rows))
         return text.getvalue()
 
 

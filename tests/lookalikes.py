@@ -74,9 +74,7 @@ def shapenetpart(root):
     root = root / "shapenetcore_partanno_segmentation_benchmark_v0_normal"
     write(root / "synsetoffset2category.txt", "Bag\t02773838\nTable\t04379243\n")
     for split, numbers in (("train", [0, 1, 2]), ("val", [2, 3]), ("test", [4, 5])):
-        shapes = [
-            (synset, first, n) for synset, first in (("02773838", 4), ("04379243", 47)) for n in numbers
-        ]
+        shapes = [(synset, first, n) for synset, first in (("02773838", 4), ("04379243", 47)) for n in numbers]
         write(
             root / f"train_test_split/shuffled_{split}_file_list.json",
             json.dumps([f"shape_data/{s}/{n}" for s, _, n in shapes]),
@@ -92,11 +90,7 @@ def shapenetpart(root):
 def fewshot(root, way=2, shot=3, folds=2):
     for fold in range(folds):
         content = {
-            split: [
-                (points(80, 6), label, np.int32(7 + fold + label))
-                for label in range(way)
-                for _ in range(count)
-            ]
+            split: [(points(80, 6), label, np.int32(7 + fold + label)) for label in range(way) for _ in range(count)]
             for split, count in (("train", shot), ("test", 4))
         }
         write(root / f"ModelNetFewshot/{way}way_{shot}shot/{fold}.pkl", pickle.dumps(content))

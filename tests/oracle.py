@@ -57,9 +57,7 @@ def point2vec_loss(task, points, centers, mask):
         x = transformer(backbone.encoder, torch.where(mask[..., None], task.mask_token, tokens), position)
     else:
         visible = (values[~mask].view(batch, -1, dim) for values in (tokens, position))
-        x = task.mask_token.expand_as(tokens).index_put(
-            [~mask], transformer(backbone.encoder, *visible).flatten(0, 1)
-        )
+        x = task.mask_token.expand_as(tokens).index_put([~mask], transformer(backbone.encoder, *visible).flatten(0, 1))
     x = transformer(task.decoder, x, position) if task.decoder else x
     return F.smooth_l1_loss(task.regressor(x[mask]), targets[mask], beta=2)
 
@@ -67,12 +65,8 @@ def point2vec_loss(task, points, centers, mask):
 def part_logits(head, tokens, centers, points, one_hot):
     nearest = torch.cdist(points, centers).square().topk(3, largest=False)
     shares = F.normalize(1 / (nearest.values + torch.finfo(torch.float32).eps), p=1, dim=2)
-    local = (
-        torch.stack([own[index] for own, index in zip(tokens, nearest.indices)]) * shares[..., None]
-    ).sum(2)
-    local = head.local(head.propagate(torch.cat([points, local], 2)).flatten(0, 1)).unflatten(
-        0, points.shape[:2]
-    )
+    local = (torch.stack([own[index] for own, index in zip(tokens, nearest.indices)]) * shares[..., None]).sum(2)
+    local = head.local(head.propagate(torch.cat([points, local], 2)).flatten(0, 1)).unflatten(0, points.shape[:2])
     whole = torch.cat([tokens.amax(1), tokens.mean(1), head.category(one_hot)], 1)
     both = torch.cat([local, whole[:, None].expand(-1, points.shape[1], -1)], 2)
     return head.output(head.combine(both).flatten(0, 1)).unflatten(0, points.shape[:2])

@@ -30,13 +30,9 @@ def no_host_shortcuts(monkeypatch, caplog):
 @pytest.mark.parametrize("name", EVERY_TASK)
 def test_a_step_never_waits_for_the_host(name, monkeypatch):
     """On the meta device, reading a value, a data-dependent shape and a stray CPU tensor all fail."""
-    monkeypatch.setattr(
-        sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None
-    )
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     fused = torch._fused_adamw_  # its meta kernel lacks the overload for a learning rate in a tensor
-    monkeypatch.setattr(
-        torch, "_fused_adamw_", lambda *args, **options: fused(*args, **{**options, "lr": 1.0})
-    )
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **options: fused(*args, **{**options, "lr": 1.0}))
     task = tasks.build(toy_settings(name, train__frozen_epochs=1, machine__micro_batch=4), TOY_SCHEMA)
     step = Step(task, Hardware(torch.device("meta"), "fp32"), 1)
     for number in range(2):
@@ -69,9 +65,7 @@ class Tape(TorchDispatchMode):
             self.calls.append(
                 (
                     operator,
-                    *tree_map(
-                        lambda x: x.detach() if torch.is_tensor(x) else x, (args, kwargs or {}, result)
-                    ),
+                    *tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, (args, kwargs or {}, result)),
                 )
             )
         return result
@@ -194,9 +188,7 @@ assert not dispatch._failed and dispatch._verified.cache_info().currsize == 4
 def test_kernels_match_the_oracle_when_interpreted():
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests")}
-    result = subprocess.run(
-        [sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -219,7 +211,5 @@ def test_kernels_build_for_real_cards(name, size, count, capability):
         "picks": "*i64",
         **dict.fromkeys(constants, "constexpr"),
     }
-    source = triton.compiler.ASTSource(
-        kernel, {key: types.get(key, "i32") for key in kernel.arg_names}, constants
-    )
+    source = triton.compiler.ASTSource(kernel, {key: types.get(key, "i32") for key in kernel.arg_names}, constants)
     assert triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["cubin"]

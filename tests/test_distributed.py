@@ -47,9 +47,7 @@ def gradients_and_statistics(name):
     task.backbone.centers = task.shuffled_centers = lambda points: points[:, :8]
     step = Step(task, Hardware(torch.device("cpu"), "fp32"), 10)
     step({key: rows.chunk(distributed.size())[distributed.rank()] for key, rows in toy_batch().items()}, 0)
-    moments = {
-        key: step.optimizers[0].state[weight].get("exp_avg") for key, weight in task.named_parameters()
-    }
+    moments = {key: step.optimizers[0].state[weight].get("exp_avg") for key, weight in task.named_parameters()}
     return moments | {key: buffer for key, buffer in task.named_buffers() if "running" in key}
 
 
@@ -57,9 +55,7 @@ def test_gradients_and_statistics_match_one_process():
     process = torchrun(__file__)
     assert process.wait() == 0, process.communicate()[1]
     for name in NAMES:
-        torch.testing.assert_close(
-            torch.load(f"{name}.pt"), gradients_and_statistics(name), atol=2e-6, rtol=1e-3
-        )
+        torch.testing.assert_close(torch.load(f"{name}.pt"), gradients_and_statistics(name), atol=2e-6, rtol=1e-3)
 
 
 def test_a_run_moves_between_one_process_and_two(shapes, trained):
@@ -75,14 +71,10 @@ def test_a_run_moves_between_one_process_and_two(shapes, trained):
     assert [row["step"] for row in run.metrics() if "loss" in row] == list(range(1, 151))
 
 
-@pytest.mark.parametrize(
-    "command", [["pretrain", "small"], ["finetune", "--task", "classification", "--seeds", 2]]
-)
+@pytest.mark.parametrize("command", [["pretrain", "small"], ["finetune", "--task", "classification", "--seeds", 2]])
 def test_one_process_writes_and_each_shape_is_scored_once(shapes, trained, command):
     command = command + ["--checkpoint", trained / "backbone"] * (command[0] == "finetune")
-    output, errors = torchrun(
-        "-m", "p2v", *command, "--data", shapes, *TOY, "--epochs", 3, "--json"
-    ).communicate()
+    output, errors = torchrun("-m", "p2v", *command, "--data", shapes, *TOY, "--epochs", 3, "--json").communicate()
     assert output, errors
     scores = json.loads(output)
     alone, first = (

@@ -31,9 +31,7 @@ class Mirror(BaseHTTPRequestHandler):
         if fault == "missing" or (fault == "busy" and tries < 3):
             return self.answer(404 if fault == "missing" else 429, b"", {"Retry-After": "0"})
         if fault in ("moved", "elsewhere"):
-            return self.answer(
-                302, b"", {"Location": "/good" if fault == "moved" else f"{server.other}/good"}
-            )
+            return self.answer(302, b"", {"Location": "/good" if fault == "moved" else f"{server.other}/good"})
         if fault in ("page", "disguised"):
             kind = "text/html" if fault == "page" else "application/zip"
             return self.answer(200, b"<!DOCTYPE html><title>Quota exceeded</title>", {"Content-Type": kind})
@@ -89,16 +87,12 @@ def offer(server, *faults, name="modelnet40", hashed=True, base=None, **more):
         file["sha256"] = hashlib.sha256(server.body).hexdigest()
 
 
-@pytest.mark.parametrize(
-    "faults", ["good", "cut", "no-range", "moved", "busy", "missing page disguised altered good"]
-)
+@pytest.mark.parametrize("faults", ["good", "cut", "no-range", "moved", "busy", "missing page disguised altered good"])
 def test_a_download_gets_through(server, faults):
     offer(server, *faults.split())
     assert "academic research" in p2v("data", "download", "modelnet40").stderr
     assert ready("modelnet40")
-    assert [path.read_bytes() for path in Path("prepared/downloads/modelnet40").glob("*.zip*")] == [
-        server.body
-    ]
+    assert [path.read_bytes() for path in Path("prepared/downloads/modelnet40").glob("*.zip*")] == [server.body]
     assert ("Range" in server.requests[-1][1]) == (faults in ("cut", "no-range"))
 
 
@@ -168,9 +162,7 @@ def test_drive_goes_through_gdown(server, monkeypatch):
     offer(server, "uc?id=1", base="https://drive.google.com")
     monkeypatch.setitem(sys.modules, "gdown", None)
     assert "pip install 'gdown" in refusal("data", "download", "modelnet40")
-    stand_in = types.SimpleNamespace(
-        download=lambda url, output, resume: Path(output).write_bytes(server.body)
-    )
+    stand_in = types.SimpleNamespace(download=lambda url, output, resume: Path(output).write_bytes(server.body))
     monkeypatch.setitem(sys.modules, "gdown", stand_in)
     p2v("data", "download", "modelnet40")
     assert ready("modelnet40")

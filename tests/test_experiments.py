@@ -72,9 +72,7 @@ def test_seeds_give_mean_and_deviation(shapes):
     command = ["finetune", "small-classification", "--data", shapes, "--scratch", *SHORT, "--out", "many"]
     scores = p2v_json(*command, "--seeds", 3)
     each = [run.results()["accuracy"] for run in runs_under(Path("many"))]
-    assert (scores["accuracy"], scores["accuracy_std"]) == pytest.approx(
-        (np.mean(each), np.std(each, ddof=1))
-    )
+    assert (scores["accuracy"], scores["accuracy_std"]) == pytest.approx((np.mean(each), np.std(each, ddof=1)))
     assert not same_weights("many/seed0", "many/seed1")
     p2v("plot", "curves", "many", "--out", "curves.svg")
     assert "3 runs" in Path("curves.svg").read_text()
@@ -98,9 +96,7 @@ def test_eval_repeats_the_runs_score_and_matches_classes_by_name(shapes, trained
         shutil.copytree(shapes / "test" / kept, Path("subset", kept.title()))
     scores = p2v_json("eval", trained / name, "--data", "subset")
     assert scores["count"] == 4
-    assert scores["per_class"] == pytest.approx(
-        {kept: expected["per_class"][kept] for kept in ("chair", "vase")}
-    )
+    assert scores["per_class"] == pytest.approx({kept: expected["per_class"][kept] for kept in ("chair", "vase")})
     Path("subset/Vase").rename("subset/urn")
     assert "urn" in refusal("eval", trained / name, "--data", "subset")
 
@@ -118,9 +114,7 @@ def test_segmentation_without_categories_and_with_any_label_values(shapes):
     scores = p2v_json("finetune", "small-segmentation", "--data", "chairs", "--scratch", *SHORT)
     assert scores["count"] == 2 and 0 < scores["instance_miou"] == scores["class_miou"] < 1
     assert p2v_json("predict", scores["runs"][0], "chairs/test")[0]["label"] is None
-    assert "--task segmentation" in refusal(
-        "finetune", "small-classification", "--data", "chairs", "--scratch"
-    )
+    assert "--task segmentation" in refusal("finetune", "small-classification", "--data", "chairs", "--scratch")
 
 
 @pytest.mark.parametrize("name", study.PAPER_STUDIES)
@@ -143,9 +137,7 @@ def test_tables_share_their_stages(benchmarks):
 def test_every_other_kind_of_row_runs(benchmarks, name):
     rows = list(csv.reader(io.StringIO(p2v("ablate", name, *SHORT, "--format", "csv").stdout)))
     ours = [row for row in rows if row[1] == "p2v"]
-    assert len(ours) == len(study.load(name).rows) and all(
-        0 <= float(cell) <= 100 for row in ours for cell in row[2:]
-    )
+    assert len(ours) == len(study.load(name).rows) and all(0 <= float(cell) <= 100 for row in ours for cell in row[2:])
     if name == "figure6":
         p2v("plot", "efficiency", "--out", "efficiency.svg")
         assert "Point-MAE" in Path("efficiency.svg").read_text()
@@ -159,9 +151,7 @@ def test_shipped_studies_shrink_onto_own_data(shapes):
         3,
         4,
     ]
-    header = p2v(
-        "ablate", "table6", "--small", "--data", shapes, *SHORT, "--format", "csv"
-    ).stdout.splitlines()[0]
+    header = p2v("ablate", "table6", "--small", "--data", shapes, *SHORT, "--format", "csv").stdout.splitlines()[0]
     assert header == "Row,Source,Accuracy with voting,Accuracy"
 
 
@@ -215,19 +205,12 @@ def test_the_papers_figure_needs_the_papers_data_and_settings():
 
     def figures(pretraining=first, finetuning=second, benchmark="modelnet40"):
         chain = [(pretraining, "shapenet55"), (finetuning, benchmark)]
-        return study.paper_figures(
-            [{"settings": settings.flat(), "benchmark": name} for settings, name in chain]
-        )
+        return study.paper_figures([{"settings": settings.flat(), "benchmark": name} for settings, name in chain])
 
     assert figures(finetuning=second.replace({"seed": 5})) == pytest.approx(
         {"accuracy": 0.947, "voting_accuracy": 0.948}
     )
-    assert (
-        figures(benchmark=None)
-        is figures(first.resized(80))
-        is figures(finetuning=second.resized(15))
-        is None
-    )
+    assert figures(benchmark=None) is figures(first.resized(80)) is figures(finetuning=second.resized(15)) is None
 
 
 def test_quoted_rows_and_the_papers_figures_appear_when_comparable(benchmarks, monkeypatch):

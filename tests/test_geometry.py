@@ -17,9 +17,7 @@ def random_clouds(seed):
 def test_sampling_matches_the_naive_loop(sample, seed):
     points = random_clouds(seed)
     start = random_start(points)
-    assert sample(points, 16, start).tolist() == [
-        oracle.farthest(*pair) for pair in zip(points, [16] * 3, start)
-    ]
+    assert sample(points, 16, start).tolist() == [oracle.farthest(*pair) for pair in zip(points, [16] * 3, start)]
 
 
 @pytest.mark.parametrize("sample", [farthest_points, farthest_points_plain])

@@ -23,9 +23,7 @@ def golden(shared, name):
 
 def assert_close(actual, expected, tolerance=2e-4):
     scale = expected.abs().max().item() + 1e-3
-    torch.testing.assert_close(
-        actual.flatten(), expected.flatten(), atol=tolerance * scale, rtol=0, check_dtype=False
-    )
+    torch.testing.assert_close(actual.flatten(), expected.flatten(), atol=tolerance * scale, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", ["point2vec", "data2vec_pc"])
@@ -68,10 +66,7 @@ def test_segmenter(shared):
     predicted = torch.cat(list(task.probabilities(encoded, points, category)), 1).argmax(2)
     ious = shape_iou(predicted, expected["parts"], predicted >= 0, task.allowed[category])
     assert_close(ious, expected["shape_iou"], 1e-3)
-    assert (
-        library.load(shared / "golden/segmenter.ckpt").predict(points[0])[0].category
-        in checkpoint.schema.classes
-    )
+    assert library.load(shared / "golden/segmenter.ckpt").predict(points[0])[0].category in checkpoint.schema.classes
 
 
 @pytest.mark.parametrize(("points", "least"), [(512, 0.82), (256, 0.62), (128, 0.56)])
@@ -103,9 +98,7 @@ def test_sample_files_are_read_or_refused_for_a_right_reason(shared):
 
 def test_real_layouts(shared):
     found = {store.provenance.layout: store for store in prepare(shared / "data/layouts", {})}
-    sizes = {
-        name: {split: len(rows) for split, rows in store.splits.items()} for name, store in found.items()
-    }
+    sizes = {name: {split: len(rows) for split, rows in store.splits.items()} for name, store in found.items()}
     assert sizes == {
         "modelnet40-resampled": {"train": 4, "test": 2},
         "shapenetpart": {"train": 2, "test": 2},

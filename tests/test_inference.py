@@ -25,9 +25,7 @@ def test_results_ignore_units_offset_order_dirt_and_batch(trained, name, size, c
     originals = [array.copy() for array in (moved, dirty)]
     embedded = model.embed([moved, cloud("lamp", points=777), dirty, wide, save("a.xyz", points)])
     np.testing.assert_allclose(embedded[[0, 2, 3, 4]], model.embed(points).repeat(4, 0), atol=2e-5)
-    np.testing.assert_allclose(
-        model.embed(points[:, [0, 2, 1]] * [1, -1, 1], up="z")[0], embedded[0], atol=2e-5
-    )
+    np.testing.assert_allclose(model.embed(points[:, [0, 2, 1]] * [1, -1, 1], up="z")[0], embedded[0], atol=2e-5)
     assert not np.allclose(embedded[0], embedded[1], atol=1e-2)
     np.testing.assert_equal([moved, dirty], originals)
     assert capsys.readouterr() == ("", "")
@@ -61,10 +59,7 @@ def test_predict_agrees_with_eval_and_goes_on_after_a_broken_file(trained, shape
     Path("[red].xyz").touch()
     result = p2v("predict", trained / "classifier", "[red].xyz", "=1+1.npy", "--csv", "--top", 2, status=3)
     assert [line[:10] for line in result.stdout.splitlines()] == ["file,label", "'=1+1.npy,", "'=1+1.npy,"]
-    assert all(
-        words in result.stderr
-        for words in ("[red].xyz is empty", "Incomplete", "Up axis: y", "has 40 points")
-    )
+    assert all(words in result.stderr for words in ("[red].xyz is empty", "Incomplete", "Up axis: y", "has 40 points"))
 
 
 def test_a_backbone_says_what_can_predict(trained, shapes):
@@ -76,23 +71,17 @@ def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
     p2v(*command, "--out", "unknown")
     assert "no stated up axis" in refusal("predict", "unknown", shapes, "--up", "z")
     p2v(*command, "--out", "z-up", "--up", "z")
-    assert p2v_json("predict", "z-up", shapes / "test") == p2v_json(
-        "predict", "z-up", shapes / "test", "--up", "z"
-    )
+    assert p2v_json("predict", "z-up", shapes / "test") == p2v_json("predict", "z-up", shapes / "test", "--up", "z")
 
 
 def test_segmentation_labels_every_original_point_in_place(trained):
-    points = np.concatenate([cloud(points=9000), [[np.nan] * 3, [90, 0, 0]]]) + np.array(
-        [512695, 5648349, 241]
-    )
+    points = np.concatenate([cloud(points=9000), [[np.nan] * 3, [90, 0, 0]]]) + np.array([512695, 5648349, 241])
     paths = [save("a/scan.npy", points), save("b/scan.npy", points[::-1])]
     answers = p2v_json("predict", trained / "segmenter", *paths)
     first, second = (read_ply(Path(answer["output"]), None) for answer in answers)
     np.testing.assert_array_equal(first.points, points)
     np.testing.assert_array_equal(first.labels, second.labels[::-1])
-    assert np.flatnonzero(library.load(trained / "segmenter").predict(points)[0].labels == -1).tolist() == [
-        9000
-    ]
+    assert np.flatnonzero(library.load(trained / "segmenter").predict(points)[0].labels == -1).tolist() == [9000]
     (given,) = library.load(trained / "segmenter").predict(cloud(), category="airplane")
     assert given.category == "airplane" and set(given.labels) <= {4, 8, 9}
 
@@ -130,9 +119,7 @@ def test_embedding_patches_and_points(trained):
     assert per_point["offsets"].tolist() == [0, 200, 270]
     distances = np.linalg.norm(patches["centers"][0][:, None] - points, axis=2)
     assert distances.min(1).max() < 1e-4
-    np.testing.assert_allclose(
-        per_point["embeddings"][distances.argmin(1)], patches["embeddings"][0], atol=1e-3
-    )
+    np.testing.assert_allclose(per_point["embeddings"][distances.argmin(1)], patches["embeddings"][0], atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["backbone", "classifier", "segmenter"])
@@ -154,9 +141,7 @@ def test_onnx_equals_p2v(trained, name):
         else:
             np.testing.assert_allclose(outputs[-1], model.embed(points), atol=1e-4)
         if name == "classifier":
-            expected = [
-                [answer.probabilities[label] for label in model.classes] for answer in model.predict(points)
-            ]
+            expected = [[answer.probabilities[label] for label in model.classes] for answer in model.predict(points)]
             np.testing.assert_allclose(outputs[0], expected, atol=1e-5)
 
 
@@ -184,9 +169,7 @@ def authors_checkpoint(run):
         "norm2": "second_conv.1",
         "project": "second_conv.3",
     }
-    renames = {
-        f"backbone.tokenizer.{ours}": f"tokenizer.embedding.{theirs}" for ours, theirs in names.items()
-    }
+    renames = {f"backbone.tokenizer.{ours}": f"tokenizer.embedding.{theirs}" for ours, theirs in names.items()}
     renames |= {
         "backbone.position": "pos_embedding",
         "backbone.": "",
@@ -206,9 +189,7 @@ def authors_checkpoint(run):
 def test_the_authors_format_loads_strictly(trained):
     content = authors_checkpoint(trained / "classifier")
     torch.save(content, "theirs.ckpt")
-    theirs, ours = (
-        library.load(path).predict(cloud())[0] for path in ("theirs.ckpt", trained / "classifier")
-    )
+    theirs, ours = (library.load(path).predict(cloud())[0] for path in ("theirs.ckpt", trained / "classifier"))
     assert theirs.probability == ours.probability
     del content["state_dict"]["encoder.blocks.1.mlp.fc1.bias"]
     torch.save(content, "theirs.ckpt")

@@ -20,9 +20,7 @@ from p2v.tasks.segmentation import shape_iou
 
 
 def exact_task(name, **changes):
-    task = tasks.build(
-        toy_settings(name, model__drop_path=0, model__attention_dropout=0, **changes), TOY_SCHEMA
-    )
+    task = tasks.build(toy_settings(name, model__drop_path=0, model__attention_dropout=0, **changes), TOY_SCHEMA)
     torch.manual_seed(0)
     for weight in task.parameters():  # negative BatchNorm scales, and a teacher unlike the student
         weight.data += torch.randn_like(weight) * (1 if weight.ndim == 1 else 0.1)
@@ -77,9 +75,7 @@ def test_part_head_equals_the_plain_form():
     assert_same_training(fast, plain)
 
 
-@pytest.mark.parametrize(
-    ("name", "leaks"), [("point2vec", False), ("data2vec-pc", True), ("table5/decoder", True)]
-)
+@pytest.mark.parametrize(("name", "leaks"), [("point2vec", False), ("data2vec-pc", True), ("table5/decoder", True)])
 def test_masked_centers_reach_the_student_only_in_data2vec(name, leaks):
     task, points, outputs = exact_task(name).eval(), toy_batch()["points"].double(), []
     task.backbone.encoder.register_forward_hook(lambda module, inputs, output: outputs.append(output[:, :3]))
@@ -93,9 +89,7 @@ def test_masked_centers_reach_the_student_only_in_data2vec(name, leaks):
 def test_masked_patches_do_not_see_each_other_in_the_light_decoder():
     task = exact_task("point2vec", decoder__attends_to="visible")
     visible, positions = torch.randn(2, 3, 16).double(), torch.randn(2, 8, 16).double()
-    torch.testing.assert_close(
-        task.predict(visible, positions)[:, :2], task.predict(visible, positions[:, :5])
-    )
+    torch.testing.assert_close(task.predict(visible, positions)[:, :2], task.predict(visible, positions[:, :5]))
 
 
 def test_paper_sizes():
@@ -129,9 +123,7 @@ def test_masks_are_drawn_per_cloud_and_blocks_are_contiguous(seed):
 
 def test_teacher_follows_the_student_on_schedule():
     task = exact_task("point2vec")
-    assert [task.tau(epoch) for epoch in (0, 100, 200, 799)] == pytest.approx(
-        [0.9998, 0.999895, 0.99999, 0.99999]
-    )
+    assert [task.tau(epoch) for epoch in (0, 100, 200, 799)] == pytest.approx([0.9998, 0.999895, 0.99999, 0.99999])
     expected = 0.9998 * task.teacher.norm.weight + 0.0002 * task.backbone.encoder.norm.weight
     task.train().after_step(0)
     torch.testing.assert_close(task.teacher.norm.weight, expected)
@@ -167,9 +159,7 @@ def test_iou_against_sets(seed):
     predicted, true, counted = torch.randint(3, (1, 20)), torch.randint(3, (1, 20)), torch.rand(1, 20) < 0.7
     scores = []
     for part in (0, 1, 2, 4):  # part 4 is absent from both
-        ours, theirs = (
-            set(((labels == part) & counted).nonzero()[:, 1].tolist()) for labels in (predicted, true)
-        )
+        ours, theirs = (set(((labels == part) & counted).nonzero()[:, 1].tolist()) for labels in (predicted, true))
         scores.append(len(ours & theirs) / len(ours | theirs) if ours | theirs else 1)
     allowed = torch.tensor([[True, True, True, False, True]])
     assert shape_iou(predicted, true, counted, allowed).item() == pytest.approx(sum(scores) / 4)
@@ -180,9 +170,7 @@ def test_health_tells_a_collapse():
         (torch.randn(50, 8, 16), "healthy"),
         (torch.randn(16).expand(50, 8, 16), "collapsed"),
     ):
-        assert describe(dict(zip(("target_spread", "target_rank"), spread_and_rank(tokens)))).startswith(
-            verdict
-        )
+        assert describe(dict(zip(("target_spread", "target_rank"), spread_and_rank(tokens)))).startswith(verdict)
 
 
 def test_probe_separates_what_is_separable_in_any_units():

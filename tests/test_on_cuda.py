@@ -8,7 +8,7 @@ import torch
 from helpers import EVERY_TASK, TOY, TOY_SCHEMA, cloud, p2v, toy_batch, toy_settings
 
 import p2v as library
-from p2v import tasks
+from p2v import acceleration, tasks
 from p2v.data.batches import to_device
 from p2v.geometry import dispatch, grouping, sampling
 from p2v.hardware import Hardware
@@ -59,6 +59,12 @@ def test_compiled_and_half_precision_steps_stay_close():
     plain = losses("point2vec", "fp32", steps=6, compile=False, capture=False)
     np.testing.assert_allclose(losses("point2vec", None, steps=6)[0], plain[0], rtol=0.1)
     assert losses("point2vec", "fp16", compile=False)[-1] > 0
+
+
+def test_random_numbers_work_after_a_broken_capture():
+    with pytest.raises(RuntimeError):
+        acceleration.record(lambda: torch.rand(1, device="cuda").item())
+    assert 0 <= torch.rand(1, device="cuda").item() < 1
 
 
 def test_a_run_moves_between_card_and_cpu(shapes):

@@ -97,6 +97,7 @@ def test_dialects_combine(seed):
         ("a.csv", "a,b,c,d\n" + table(",", lambda n, f: [*f, "0.5"]), "no columns named x, y and z"),
         ("a.csv", "lat,lon,alt\n" + table(","), "latitude"),
         ("a.xyz", table() + "1.5 2.5\n", "line 61"),
+        ("a.csv", "x,y,z\nabout 1.5,2.5,3.5\n" + table(","), "line 2"),
         ("a.xyz", table().encode("utf-16"), "UTF-8"),
         ("a.xyz", "1 " * 40_000, "one point per line"),
         ("a.xyz", "", "is empty"),
@@ -163,9 +164,7 @@ def test_labels_by_name_by_place_and_on_request():
 
 def ply(kind, faces):
     order = {"binary_big_endian": ">", "binary_little_endian": "<"}.get(kind)
-    header = f"ply\nformat {kind} 1.0\nelement vertex 8\n" + "".join(
-        f"property double {axis}\n" for axis in "xyz"
-    )
+    header = f"ply\nformat {kind} 1.0\nelement vertex 8\n" + "".join(f"property double {axis}\n" for axis in "xyz")
     header += f"element face {len(faces)}\nproperty list uchar int vertex_indices\nend_header\n"
     if not order:
         return header + off_body(faces)
@@ -245,8 +244,9 @@ def test_scan_and_array_formats(suffix):
         scan.xyz, scan.classification = POINTS, labels
         scan.write(path)
     elif suffix == "pcd":
-        header = "VERSION .5\nFIELDS x y z label\nSIZE 8 8 8 4\nTYPE F F F U\nCOUNT 1 1 1 1\nWIDTH 60\nHEIGHT 1\nPOINTS 60\nDATA ascii\n"
-        path.write_text(header + table(" ", lambda n, f: [*f, str(n % 4)]))
+        header = "VERSION .5\nFIELDS x y z label\nSIZE 8 8 8 4\nTYPE F F F U\nCOUNT 1 1 1 1\n"
+        header += "WIDTH 60\nHEIGHT 1\nPOINTS 60\nDATA ascii\n"
+        path.write_text(header + table(" ", lambda n, f: [*f, str(n % 4), ""]))
     elif suffix == "npz":
         np.savez(path, xyz=POINTS, normals=-POINTS, label=labels, note=np.array({}, object))
     elif suffix == "h5":

@@ -130,9 +130,7 @@ def test_fewer_shapes_than_a_batch_and_a_last_batch_of_one(count):
         save(f"few/train/{'ab'[number % 2]}/{number}.npy", cloud(number=number))
     save("few/test/a/t.npy", cloud("lamp"))
     assert (
-        p2v_json("finetune", "--task", "classification", "--scratch", "--data", "few", *TOY, "--epochs", 3)[
-            "count"
-        ]
+        p2v_json("finetune", "--task", "classification", "--scratch", "--data", "few", *TOY, "--epochs", 3)["count"]
         == 1
     )
     assert len([row for row in Run(Path("runs/classification-scratch")).metrics() if row.get("loss")]) == 3
@@ -156,9 +154,7 @@ def test_a_batch_that_is_not_finite_leaves_no_trace(name, precision):
     for number in range(6):
         step(toy_batch(), number)
     before = {
-        key: value.clone()
-        for key, value in task.state_dict().items()
-        if "teacher" not in key and "tracked" not in key
+        key: value.clone() for key, value in task.state_dict().items() if "teacher" not in key and "tracked" not in key
     }
     skipped = step.counters["skipped"].item()
     step(bad, 6)
@@ -211,9 +207,7 @@ def test_validation_chooses_the_epoch_and_its_weights(shapes):
     for path in shapes.glob("*/*/*.npy"):
         split = "val" if path.stem.endswith("2") else path.parts[-3]
         save(Path("three", split, *path.parts[-2:]), np.load(path))
-    scores = p2v_json(
-        "finetune", "--task", "classification", "--scratch", "--data", "three", *TOY, "--epochs", 9
-    )
+    scores = p2v_json("finetune", "--task", "classification", "--scratch", "--data", "three", *TOY, "--epochs", 9)
     rows = [row for row in Run(Path(scores["runs"][0])).metrics() if "validation" in row]
     chosen = max(reversed(rows), key=lambda row: row["validation"])
     assert (scores["epoch"], scores["accuracy"]) == (chosen["epoch"], chosen["accuracy"])

@@ -1,5 +1,6 @@
 """p2v beside the plain baseline: a process each, for honest peak memory, taking steps in turn."""
 
+import logging
 import multiprocessing
 import os
 import sys
@@ -12,15 +13,23 @@ import torch
 
 from p2v.benchmarks.jobs import Job
 from p2v.errors import P2VError, require
-from p2v.hardware import keep_freed_memory
+from p2v.hardware import Hardware, keep_freed_memory
 from p2v.progress import track
 from p2v.settings import Model
 
 _workload: Callable[[], object]
 
 
+def _settle_in(job: Job) -> None:
+    """A new process knows neither the card nor where notices go, and a fallback must not go unseen."""
+    logging.getLogger("p2v").addHandler(logging.StreamHandler())
+    logging.getLogger("p2v").setLevel(logging.INFO)
+    Hardware.choose(str(job.hardware.device))
+
+
 def _start(job: Job, plain: bool) -> None:
     global _workload
+    _settle_in(job)
     if plain:
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # torch-fps builds with ninja
         _workload = _baseline(job)
@@ -72,6 +81,7 @@ def _step(job: Job) -> float:
 
 
 def _measure(job: Job, steps: int) -> dict[str, Any]:
+    _settle_in(job)
     keep_freed_memory()
     return job.measure(steps)
 
@@ -85,9 +95,7 @@ def alone(job: Job, steps: int) -> dict[str, Any]:
 def side_by_side(job: Job, steps: int) -> dict[str, Any]:
     require("torch_fps", "bench", "The baseline")
     if job.hardware.precision == "fp16" or (job.settings.model.dim != Model().dim and job.name != "pretrain"):
-        raise P2VError(
-            "The baseline runs in fp32 or bf16, and at other sizes than the paper's only for pretrain."
-        )
+        raise P2VError("The baseline runs in fp32 or bf16, and at other sizes than the paper's only for pretrain.")
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as theirs:
         seconds: dict[ProcessPoolExecutor, list[float]] = {ours: [], theirs: []}
@@ -98,7 +106,5 @@ def side_by_side(job: Job, steps: int) -> dict[str, Any]:
                 for side, times in seconds.items():
                     times.append(side.submit(_step, job).result())
                 advance(1, "")
-        fast, plain = (
-            job.figures(times, side.submit(job.peak_memory).result()) for side, times in seconds.items()
-        )
+        fast, plain = (job.figures(times, side.submit(job.peak_memory).result()) for side, times in seconds.items())
     return {**fast, "baseline": plain, "speedup": fast["clouds_per_second"] / plain["clouds_per_second"]}

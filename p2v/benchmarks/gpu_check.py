@@ -1,6 +1,7 @@
 """`make gpu-check`: the CUDA tests and the side-by-side benchmark, in one report, within ten minutes."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,12 @@ import torch
 BUDGET_SECONDS = 570
 BENCH = ["-m", "p2v", "bench", "--baseline", "--format", "markdown"]
 JOBS = ("pretrain", "fps", "predict", "modelnet40", "shapenetpart", "scanobjectnn")
+
+
+def _start(words: list[str]) -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
 
 
 def main(report: Path) -> int:
@@ -24,20 +31,15 @@ def main(report: Path) -> int:
     warm_ups = {f"warm-up {job}": ["-m", "p2v", "bench", job, "--steps", "1"] for job in JOBS}
     roomy = torch.cuda.mem_get_info()[0] > 30e9 and (os.cpu_count() or 1) >= 8
     for group in [checks | warm_ups if roomy else checks, *({job: [*BENCH, job]} for job in JOBS)]:
-        started = {
-            title: subprocess.Popen(
-                [sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            )
-            for title, words in group.items()
-        }
+        started = {title: _start(words) for title, words in group.items()}
         for title, process in started.items():
             try:
-                output = process.communicate(timeout=max(deadline - time.monotonic(), 0.1))[0].decode()
+                output = process.communicate(timeout=max(deadline - time.monotonic(), 0.1))[0]
             except subprocess.TimeoutExpired:
-                process.kill()
-                output = "Out of time. Run this again: compiled kernels are cached.\n"
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers, which hold the card's memory
+                output = process.communicate()[0] + "Out of time. Run this again: compiled kernels are cached.\n"
             if title not in warm_ups:
-                failed |= process.wait() != 0
+                failed |= process.returncode != 0 or "slower" in output
                 with report.open("a") as file:
                     file.write(f"\n## {title}\n\n```\n{output}```\n")
     sys.stdout.write(report.read_text())

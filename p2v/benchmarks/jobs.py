@@ -64,9 +64,7 @@ class Job:
         batch |= {"parts": torch.randint(50, size, dtype=torch.int32)} if segments else {}
         batch = to_device(batch, self.hardware.device)
         if self.name == "fps":
-            return lambda: farthest_points(
-                batch["points"], settings.data.points, random_start(batch["points"])
-            )
+            return lambda: farthest_points(batch["points"], settings.data.points, random_start(batch["points"]))
         schema: Schema = catalog.schema("shapenetpart" if segments else "modelnet40")
         task = tasks.build(settings, schema)
         if self.name == "predict":

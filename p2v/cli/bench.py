@@ -16,20 +16,14 @@ JobName = Literal["pretrain", "modelnet40", "scanobjectnn", "shapenetpart", "pre
 def bench(
     job: Annotated[
         JobName,
-        Argument(
-            metavar="[JOB]", help="pretrain, modelnet40, scanobjectnn, shapenetpart, predict, fps or all."
-        ),
+        Argument(metavar="[JOB]", help="pretrain, modelnet40, scanobjectnn, shapenetpart, predict, fps or all."),
     ] = "pretrain",
-    steps: Annotated[
-        int | None, Option(metavar="N", min=1, help="Timed steps. Default: 5, or 30 on CUDA.")
-    ] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, help="Timed steps. Default: 5, or 30 on CUDA.")] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", min=2, help="Default: the recipe's, and at most 32 without CUDA.")
     ] = None,
     baseline: Annotated[bool, Option("--baseline", help="Also time plain PyTorch, step for step.")] = False,
-    recipe_name: Annotated[
-        str | None, Option("--recipe", metavar="RECIPE", help="Time another recipe.")
-    ] = None,
+    recipe_name: Annotated[str | None, Option("--recipe", metavar="RECIPE", help="Time another recipe.")] = None,
     assignments: o.Set = None,
     device: o.Device = None,
     precision: o.Precision = None,
@@ -53,9 +47,7 @@ def bench(
                 raise P2VError("The predict job needs a classification recipe.")
             size = batch_size or min(settings.train.batch_size, 512 if hardware.cuda else 32)
             measure = side_by_side if baseline else alone if job == "all" else Job.measure
-            results.append(
-                measure(Job(name, settings, size, hardware), steps or (30 if hardware.cuda else 5))
-            )
+            results.append(measure(Job(name, settings, size, hardware), steps or (30 if hardware.cuda else 5)))
     if as_json:
         return display.write_json(results if job == "all" else results[0])
     header = ["Job", "Batch", "Clouds/s", "Step ms", "Peak MB"]

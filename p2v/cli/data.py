@@ -33,18 +33,12 @@ def list_data() -> None:
     prepared, rows = {store.name: store for store in stores()}, []
     for name, entry in catalog.entries().items():
         store = prepared.pop(name, None)
-        state = (
-            "ready"
-            if store or (name in catalog.content()["models"] and catalog.model_path(name).exists())
-            else ""
-        )
+        state = "ready" if store or (name in catalog.content()["models"] and catalog.model_path(name).exists()) else ""
         state += " *" if store and not store.schema.benchmark and "sizes" in entry else ""
         rows.append([name, entry["about"], f"{entry['megabytes']:,} MB", entry["terms"], state])
     notes = [f"{name}: {terms['text']}" for name, terms in catalog.content()["terms"].items()]
     notes += ["* Differs from the published sizes."] * any(row[-1].endswith("*") for row in rows)
-    display.show(
-        Table("Benchmarks and released models", ["Name", "What", "Download", "Terms", "State"], rows, notes)
-    )
+    display.show(Table("Benchmarks and released models", ["Name", "What", "Download", "Terms", "State"], rows, notes))
     if prepared:
         display.write("\n")
         display.show(_stores_table(f"Your data, in {data_home()}", list(prepared.values())))
@@ -78,9 +72,7 @@ def _report(stores: list["Store"]) -> bool:
 @app.command()
 def download(
     names: Annotated[list[str], Argument(metavar="NAME...", help="Names from `p2v data list`.")],
-    accept_terms: Annotated[
-        bool, Option("--accept-terms", help="Accept the data's terms without a prompt.")
-    ] = False,
+    accept_terms: Annotated[bool, Option("--accept-terms", help="Accept the data's terms without a prompt.")] = False,
 ) -> None:
     """Fetch, verify and prepare benchmarks or released models.
 
@@ -118,9 +110,7 @@ def _agree(name: str, accepted: bool) -> None:
         and not accepted
         and not (sys.stdin.isatty() and typer.confirm("Do you accept these terms?", err=True))
     ):
-        raise P2VError(
-            "This data is downloaded only once you accept its terms. To do so, add --accept-terms."
-        )
+        raise P2VError("This data is downloaded only once you accept its terms. To do so, add --accept-terms.")
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.write_text(terms["text"] + "\n", encoding="utf-8")
 

@@ -44,14 +44,10 @@ def demo(
             ]
         ]
         for column, pretrained, scratch in zip(study.columns, *plan.cells):
-            cells = (
-                outcome([plan.run_stage(stage, hardware) for stage in cell]) for cell in (scratch, pretrained)
-            )
+            cells = (outcome([plan.run_stage(stage, hardware) for stage in cell]) for cell in (scratch, pretrained))
             rows.append([column.about.title, *(percent(scores, "accuracy") for scores in cells)])
     note = f"Percent of {probe['count']:,} made-up test shapes in {len(generated.CLASSES)} classes; ± is over seeds."
-    display.show(
-        Table("What pre-training without labels is worth", ["", "From scratch", "Pre-trained"], rows, [note])
-    )
+    display.show(Table("What pre-training without labels is worth", ["", "From scratch", "Pre-trained"], rows, [note]))
     classifier = plan.runs[plan.cells[0][0][0]].folder
     display.say(
         f"\nNext, try:\n  p2v predict {classifier} {shapes / 'test/mug'}\n  p2v pretrain small --data YOUR_FOLDER"

@@ -73,9 +73,7 @@ def duration(seconds: float) -> str:
     minutes, hours = seconds / 60, seconds / 3600
     if hours >= 48:
         return f"{hours / 24:.0f} days"
-    return (
-        f"{hours:.1f} h" if minutes >= 100 else f"{minutes:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
-    )
+    return f"{hours:.1f} h" if minutes >= 100 else f"{minutes:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
 
 
 class _Meter:

@@ -15,24 +15,16 @@ if TYPE_CHECKING:
     from p2v.inference.model import Model
 
 
-ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a released model's name.")
-]
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a released model's name.")]
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Point clouds, meshes, or folders of them.")]
-Data = Annotated[
-    str | None, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")
-]
+Data = Annotated[str | None, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")]
 Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one under runs/.")]
-Epochs = Annotated[
-    int | None, Option(metavar="N", help="The run's length. Warm-ups and freezing scale with it.")
-]
+Epochs = Annotated[int | None, Option(metavar="N", help="The run's length. Warm-ups and freezing scale with it.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Clouds per step, over all processes.")]
 Seed = Annotated[int | None, Option(metavar="N", help="The random seed.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
-Device = Annotated[
-    str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or cpu. Default: the best present.")
-]
+Device = Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or cpu. Default: the best present.")]
 Precision = Annotated[str | None, Option(metavar="TYPE", help="fp32, bf16 or fp16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
@@ -67,9 +59,7 @@ def open_model(name: str, device: str | None, precision: str | None, up: str | N
     if axis is None:
         display.say("Up axis: unknown. Files are taken to stand like the model's training files.")
     else:
-        display.say(
-            f"Up axis: {axis}" + ("." if up else ", like the model's training files. Change it with --up.")
-        )
+        display.say(f"Up axis: {axis}" + ("." if up else ", like the model's training files. Change it with --up."))
     return model
 
 
@@ -98,6 +88,4 @@ def describe_store(store: "Store", most_files: int) -> None:
     for name, problem in skipped[:most_files]:
         display.say(f"Skipped: {name} {problem}.", "yellow")
     if len(skipped) > most_files:
-        display.say(
-            f"Skipped: {len(skipped) - most_files:,} more. `p2v data preprocess` lists them all.", "yellow"
-        )
+        display.say(f"Skipped: {len(skipped) - most_files:,} more. `p2v data preprocess` lists them all.", "yellow")

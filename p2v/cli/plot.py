@@ -13,14 +13,10 @@ from p2v.errors import P2VError
 if TYPE_CHECKING:
     from p2v.data.reading import Options, Shape
 
-app = typer.Typer(
-    no_args_is_help=True, help="Draw results and clouds.\n\nExample: p2v plot curves runs/small"
-)
+app = typer.Typer(no_args_is_help=True, help="Draw results and clouds.\n\nExample: p2v plot curves runs/small")
 
 Picture = Annotated[Path, Option(metavar="FILE", help="A .png, .pdf or .svg file.")]
-Count = Annotated[
-    int, Option(metavar="N", min=1, max=64, help="The most shapes to draw, spread over the files.")
-]
+Count = Annotated[int, Option(metavar="N", min=1, max=64, help="The most shapes to draw, spread over the files.")]
 
 
 def _save(drawn: Any, out: Path) -> None:
@@ -62,9 +58,7 @@ def curves(
 
 @app.command()
 def efficiency(
-    study: Annotated[
-        str, Argument(help="A study that has run, with rows that set data.fraction.")
-    ] = "figure6",
+    study: Annotated[str, Argument(help="A study that has run, with rows that set data.fraction.")] = "figure6",
     out: Picture = Path("efficiency.png"),
 ) -> None:
     """Accuracy against the amount of pre-training data (Figure 6).
@@ -79,9 +73,7 @@ def efficiency(
 @app.command()
 def confusion(
     model_name: o.ModelName,
-    data: Annotated[
-        str, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")
-    ],
+    data: Annotated[str, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")],
     up: o.Up = None,
     out: Picture = Path("confusion.png"),
     device: o.Device = None,
@@ -98,9 +90,7 @@ def confusion(
 
     model = load(model_name, device, precision)
     if not isinstance(model.task, Classification):
-        raise P2VError(
-            f"{model_name} is not a classifier. Train one with: p2v finetune --task classification"
-        )
+        raise P2VError(f"{model_name} is not a classifier. Train one with: p2v finetune --task classification")
     shapes = test_shapes(model.checkpoint, o.open_test_store(data, model.schema.up, up))
     predicted = model.task.predicted(shapes, model.hardware)[:, 0].numpy()
     _save(results.confusion(model.classes, shapes.labels, predicted), out)
@@ -152,9 +142,7 @@ def parts(
 @app.command()
 def masking(
     paths: o.Paths,
-    recipe_name: Annotated[
-        str, Option("--recipe", metavar="RECIPE", help="Whose masking to show.")
-    ] = "point2vec",
+    recipe_name: Annotated[str, Option("--recipe", metavar="RECIPE", help="Whose masking to show.")] = "point2vec",
     assignments: o.Set = None,
     up: o.Up = None,
     count: Count = 3,

@@ -16,9 +16,7 @@ Form = Annotated[
 
 
 def ablate(
-    study_name: Annotated[
-        str, Argument(metavar="STUDY", help="table1 to table9, figure3, figure6, or a TOML file.")
-    ],
+    study_name: Annotated[str, Argument(metavar="STUDY", help="table1 to table9, figure3, figure6, or a TOML file.")],
     dry_run: Annotated[bool, Option("--dry-run", help="List the stages and stop.")] = False,
     seeds: Annotated[int | None, Option(metavar="N", min=1, help="Seeds per cell.")] = None,
     small: Annotated[bool, Option("--small", help="Use the small model and its short runs.")] = False,
@@ -56,9 +54,7 @@ def ablate(
             [str(number), stage.title, stage.settings.data.name, state]
             for number, (stage, state) in enumerate(zip(plan.stages, plan.states()), 1)
         ]
-        return display.show(
-            Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows), form
-        )
+        return display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows), form)
     if data:
         o.open_store(data, "", up)
     with o.machine(device, precision) as hardware:

@@ -60,9 +60,7 @@ def finetune(
     up: o.Up = None,
     checkpoint: Start = None,
     scratch: Scratch = False,
-    seeds: Annotated[
-        int, Option(metavar="N", min=1, help="Repeat with N seeds, for mean and deviation.")
-    ] = 1,
+    seeds: Annotated[int, Option(metavar="N", min=1, help="Repeat with N seeds, for mean and deviation.")] = 1,
     out: o.Out = None,
     epochs: o.Epochs = None,
     batch_size: o.BatchSize = None,
@@ -124,9 +122,7 @@ def fewshot(
     path = recipe.find(recipe_name or str(recipe.SHIPPED / "fewshot.toml"))
     base = recipe.load(path)
     if base.task != "classification":
-        raise P2VError(
-            f"Few-shot needs a classification recipe, such as small-classification, not {recipe_name}."
-        )
+        raise P2VError(f"Few-shot needs a classification recipe, such as small-classification, not {recipe_name}.")
     given = {**o.changes(assignments, data=data, batch_size=batch_size, seed=seed), "data.way": way}
     settings = recipe.override(base, {**given, "data.labels_per_class": shot}, epochs)
     repeats = {f"fold{number}": {"data.fold": number} for number in range(folds)}
@@ -200,13 +196,9 @@ def _run(
 
 def evaluate(
     model: o.ModelName,
-    data: Annotated[
-        str, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")
-    ],
+    data: Annotated[str, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")],
     up: o.Up = None,
-    votes: Annotated[
-        int, Option(metavar="N", min=1, max=1000, help="Also average N samplings of each shape.")
-    ] = 1,
+    votes: Annotated[int, Option(metavar="N", min=1, max=1000, help="Also average N samplings of each shape.")] = 1,
     device: o.Device = None,
     precision: o.Precision = None,
     as_json: o.Json = False,
@@ -225,11 +217,7 @@ def evaluate(
         scores = evaluation.evaluate(checkpoint, store, hardware, votes)
     if as_json:
         return display.write_json(scores)
-    shown = {
-        key: value for key, value in scores.items() if key != "accuracy" or "probe_accuracy" not in scores
-    }
+    shown = {key: value for key, value in scores.items() if key != "accuracy" or "probe_accuracy" not in scores}
     table = scores_table(f"{model} on {store.name}", shown)
-    table.notes[:0] = (
-        [f"{scores['correct']:,} of {scores['count']:,} correct."] if "correct" in scores else []
-    )
+    table.notes[:0] = [f"{scores['correct']:,} of {scores['count']:,} correct."] if "correct" in scores else []
     display.show(table)

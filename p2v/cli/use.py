@@ -65,9 +65,7 @@ def predict(
     category: Annotated[
         str | None, Option(metavar="NAME", help="For a segmenter. Default: worked out per shape.")
     ] = None,
-    out: Annotated[Path, Option(metavar="DIR", help="Where a segmenter writes its PLY files.")] = Path(
-        "predictions"
-    ),
+    out: Annotated[Path, Option(metavar="DIR", help="Where a segmenter writes its PLY files.")] = Path("predictions"),
     device: o.Device = None,
     precision: o.Precision = None,
     as_json: o.Json = False,
@@ -98,9 +96,7 @@ def predict(
         else:
             label, probability = answer.label, answer.probability
             details = {"probabilities": answer.probabilities}
-            rows += [
-                [shape.name, name, figure(share)] for name, share in list(answer.probabilities.items())[:top]
-            ]
+            rows += [[shape.name, name, figure(share)] for name, share in list(answer.probabilities.items())[:top]]
         results.append({"file": shape.name, "label": label, "probability": probability, **details})
     header = ["file", "label", "probability", *["output"] * segments]
     inputs.finish(results, Table(f"Predictions of {model_name}", header, rows), as_json, as_csv)
@@ -126,9 +122,7 @@ def embed(
 
     if out.exists() and not is_collection(out):
         raise P2VError(f"{out} exists and was not written by p2v embed. Choose another name.")
-    inputs.items = [
-        item for item in inputs.items if item.path.suffix != ".npz" or not is_collection(item.path)
-    ]
+    inputs.items = [item for item in inputs.items if item.path.suffix != ".npz" or not is_collection(item.path)]
     model = o.open_model(model_name, device, precision, up)
     count = write_collection(out, model, inputs.shapes(model, up, originals=level == "point"), level, up)
     inputs.finish([], Table(f"Wrote {out}, with {count:,} shape{'s' * (count != 1)}.", [], []), False, False)
@@ -138,15 +132,9 @@ def search(
     collection_path: Annotated[Path, Argument(metavar="FILE.npz", help="A collection from `p2v embed`.")],
     paths: Annotated[list[Path] | None, Argument(metavar="[PATH...]", help="The shapes to look for.")] = None,
     top: Annotated[int, Option(metavar="K", min=1, help="Matches per query.")] = 5,
-    duplicates: Annotated[
-        bool, Option("--duplicates", help="List near-duplicates within the collection.")
-    ] = False,
-    threshold: Annotated[
-        float, Option(metavar="S", min=-1, max=1, help="The similarity of a near-duplicate.")
-    ] = 0.995,
-    model_name: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="The model, if it has moved.")
-    ] = None,
+    duplicates: Annotated[bool, Option("--duplicates", help="List near-duplicates within the collection.")] = False,
+    threshold: Annotated[float, Option(metavar="S", min=-1, max=1, help="The similarity of a near-duplicate.")] = 0.995,
+    model_name: Annotated[str | None, Option("--model", metavar="MODEL", help="The model, if it has moved.")] = None,
     up: o.Up = None,
     device: o.Device = None,
     precision: o.Precision = None,
@@ -176,9 +164,7 @@ def search(
         )
         return display.show(table, "csv" if as_csv else "terminal")
     if not model_name and not Path(collection.model).exists() and collection.model not in catalog.entries():
-        raise P2VError(
-            f"{collection_path} was made with {collection.model}, which is gone. Point to it with --model."
-        )
+        raise P2VError(f"{collection_path} was made with {collection.model}, which is gone. Point to it with --model.")
     up = up or collection.up or None
     model = o.open_model(model_name or collection.model, device, precision, up)
     collection.check_model(model)

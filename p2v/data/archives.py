@@ -35,13 +35,9 @@ def _members(path: Path) -> Iterator[Iterator[Member]]:
                 yield ((info.filename, info.file_size, partial(zipped.open, info)) for info in infos)
         else:
             with tarfile.open(path) as tar:  # links and devices are left out
-                yield (
-                    (info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile()
-                )
+                yield ((info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
     except _DAMAGE as error:
-        raise P2VError(
-            f"{path} is cut short or is not an archive ({first_line(error)}). Fetch it again."
-        ) from None
+        raise P2VError(f"{path} is cut short or is not an archive ({first_line(error)}). Fetch it again.") from None
 
 
 def _check_limits(path: Path, members: int, size: int) -> None:

@@ -22,9 +22,7 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
     if path.suffix.lower() in (".h5", ".hdf5"):
         with h5py.File(path, locking=False) as file:
             arrays: dict[str, Any] = {}
-            file.visititems(
-                lambda name, item: arrays.update({name: item}) if hasattr(item, "shape") else None
-            )
+            file.visititems(lambda name, item: arrays.update({name: item}) if hasattr(item, "shape") else None)
             yield arrays
     elif path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
@@ -80,13 +78,7 @@ def read_arrays(path: Path, labels: str | None, rows: slice) -> Iterator[tuple[i
         for number, cloud in enumerate(points[rows]):
             own = {name: array[number] for name, array in per_point.items()}
             row = (rows.start or 0) + number if count > 1 else None
-            label = (
-                None
-                if classes is None
-                else classes[number].item()
-                if classes.dtype != object
-                else classes[number]
-            )
+            label = None if classes is None else classes[number].item() if classes.dtype != object else classes[number]
             yield row, Geometry(cloud, None, _point_labels(cloud, own, labels)), label
 
 

@@ -56,15 +56,11 @@ class Feeder:
         self.shapes, self.device, self.seed = shapes, device, settings.seed
         wanted, processes = settings.train.batch_size, distributed.size()
         if wanted % processes:
-            raise P2VError(
-                f"The batch of {wanted} cannot be shared by {processes} processes. Change --batch-size."
-            )
+            raise P2VError(f"The batch of {wanted} cannot be shared by {processes} processes. Change --batch-size.")
         self.batch_size = min(wanted, -(-max(len(shapes), 2) // processes) * processes)
         self.steps_per_epoch = steps_per_epoch(len(shapes), wanted)
         self.points = settings.data.points
-        self.width = max(
-            self.points, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max()))
-        )
+        self.width = max(self.points, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max())))
         budget = settings.machine.resident_gb * 1e9 or (
             torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else 2e9
         )
@@ -90,9 +86,7 @@ class Feeder:
         epoch, skipped = divmod(first_step, self.steps_per_epoch)
         while True:
             order = np.random.default_rng([self.seed, epoch]).permutation(len(self.shapes))
-            order = np.resize(
-                order, (self.steps_per_epoch, distributed.size(), self.batch_size // distributed.size())
-            )
+            order = np.resize(order, (self.steps_per_epoch, distributed.size(), self.batch_size // distributed.size()))
             yield order[skipped:, distributed.rank()]
             epoch, skipped = epoch + 1, 0
 
@@ -102,9 +96,7 @@ class Feeder:
                 for index in torch.from_numpy(order).to(self.device):
                     yield {name: tensor.index_select(0, index) for name, tensor in self.resident.items()}
         with ThreadPoolExecutor(1) as reader:
-            reads = (
-                reader.submit(self._fetch, index) for order in self._epochs(first_step) for index in order
-            )
+            reads = (reader.submit(self._fetch, index) for order in self._epochs(first_step) for index in order)
             ready = next(reads)
             for ahead in reads:
                 yield to_device(ready.result(), self.device)

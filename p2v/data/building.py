@@ -40,17 +40,13 @@ def _write_shard(shard: _Shard) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = []
     points, parts = [np.zeros((0, 3), np.float32)], [np.zeros(0, np.int32)]
     for shape in (shape for item in shard.items for shape in read(item, shard.options)):
-        lines.append(
-            {"name": shape.name, "split": shape.split, "label": shape.label, "problem": shape.problem}
-        )
+        lines.append({"name": shape.name, "split": shape.split, "label": shape.label, "problem": shape.problem})
         if cloud := shape.cloud:
             own_parts = [] if cloud.labels is None else np.unique(cloud.labels).tolist()
             lines[-1] |= {"size": len(cloud.points), "parts": own_parts, "dropped": cloud.dropped}
             lines[-1]["key"] = _shape_key(cloud.points)
             points.append(cloud.points)
-            parts.append(
-                np.full(len(cloud.points), UNLABELLED, np.int32) if cloud.labels is None else cloud.labels
-            )
+            parts.append(np.full(len(cloud.points), UNLABELLED, np.int32) if cloud.labels is None else cloud.labels)
     with replacing(shard.stem.with_suffix(".npz")) as temporary, temporary.open("wb") as file:
         labelled = any(line.get("parts") for line in lines)
         np.savez(file, points=np.concatenate(points), parts=np.concatenate(parts) if labelled else parts[0])
@@ -82,9 +78,7 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
     classes, labels = _classes(shapes, source)
     sizes, keys = (np.array([shape[column] for shape in shapes]) for column in ("size", "key"))
     parts, class_parts = _parts(shapes, labels, classes, source)
-    splits, drawn = _splits(
-        [shape["split"] for shape in shapes], labels, keys, len(classes) > 1 or bool(parts)
-    )
+    splits, drawn = _splits([shape["split"] for shape in shapes], labels, keys, len(classes) > 1 or bool(parts))
     notes = _notes(shapes, splits, keys, drawn)
     benchmark = source.layout if source.layout and _is_complete(source, splits, sizes, notes) else None
     schema = Schema(classes, parts, class_parts, options.up, options.pool, benchmark)
@@ -97,9 +91,7 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
             provenance, fingerprint=fingerprint, split_is_drawn=drawn, skipped=skipped, notes=notes
         )
         with temporary.open("rb+") as raw, h5py.File(raw, "r+") as file:
-            write_index(
-                file, schema, provenance, [shape["name"] for shape in shapes], sizes, labels, keys, splits
-            )
+            write_index(file, schema, provenance, [shape["name"] for shape in shapes], sizes, labels, keys, splits)
     return target, schema
 
 
@@ -129,9 +121,7 @@ def _classes(shapes: list[dict[str, Any]], source: Source) -> tuple[list[str], n
             label = int(label)
         if isinstance(label, int) and source.classes:
             if not 0 <= label < len(source.classes):
-                raise P2VError(
-                    f"Label {label} is not one of the {len(source.classes)} classes of {source.layout}."
-                )
+                raise P2VError(f"Label {label} is not one of the {len(source.classes)} classes of {source.layout}.")
             return source.classes[label]
         return None if label is None else str(label)
 
@@ -168,17 +158,13 @@ def _splits(
     return {name: np.flatnonzero(names == name) for name in sorted(set(names))}, drawn
 
 
-def _notes(
-    shapes: list[dict[str, Any]], splits: dict[str, np.ndarray], keys: np.ndarray, drawn: bool
-) -> list[str]:
+def _notes(shapes: list[dict[str, Any]], splits: dict[str, np.ndarray], keys: np.ndarray, drawn: bool) -> list[str]:
     dropped: Counter[str] = Counter()
     for shape in shapes:
         dropped.update(shape["dropped"])
     notes = [f"Points dropped: {', '.join(f'{n:,} {why}' for why, n in dropped.items())}."] if dropped else []
     if drawn and "test" in splits:
-        notes.append(
-            f"No test split was given, so {len(splits['test']):,} shapes are held out, evenly by class."
-        )
+        notes.append(f"No test split was given, so {len(splits['test']):,} shapes are held out, evenly by class.")
     for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
         if first in splits and second in splits:
             twins = splits[second][np.isin(keys[splits[second]], keys[splits[first]])]
@@ -193,9 +179,7 @@ def _notes(
 
 def _is_complete(source: Source, splits: dict[str, np.ndarray], sizes: np.ndarray, notes: list[str]) -> bool:
     entry = catalog.entries()[source.layout or ""]
-    found = [
-        sum(len(rows) for name, rows in splits.items() if name.endswith(side)) for side in ("train", "test")
-    ]
+    found = [sum(len(rows) for name, rows in splits.items() if name.endswith(side)) for side in ("train", "test")]
     points = entry.get("points", 0)
     if "sizes" not in entry or (found == entry["sizes"] and sizes.min() >= points):
         return "sizes" in entry

@@ -21,15 +21,9 @@ def entries() -> dict[str, Any]:
 
 def expand(name: str) -> list[str]:
     """The entry of that name, or its family: `scanobjectnn` stands for all three variants."""
-    found = (
-        [name]
-        if name in entries()
-        else [known for known in content()["data"] if known.startswith(f"{name}-")]
-    )
+    found = [name] if name in entries() else [known for known in content()["data"] if known.startswith(f"{name}-")]
     if not found:
-        raise P2VError(
-            f"Nothing is called {name}. The nearest is {nearest(name, entries())}; see: p2v data list"
-        )
+        raise P2VError(f"Nothing is called {name}. The nearest is {nearest(name, entries())}; see: p2v data list")
     return found
 
 

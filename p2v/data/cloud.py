@@ -69,9 +69,7 @@ def clean(geometry: Geometry, up: str | None, pool: int, keep_all: bool = False)
     upright = normalize(columns.take(shuffle, axis=1).T, center, radius, None)
     axes, signs = TO_Y_UP[up or "y"]
     original_center = (center * signs)[axes]  # each rotation's axes are their own inverse
-    return Cloud(
-        upright, None if labels is None else labels[kept[shuffle]], original_center, radius, +dropped
-    )
+    return Cloud(upright, None if labels is None else labels[kept[shuffle]], original_center, radius, +dropped)
 
 
 def as_published(geometry: Geometry, pool: int) -> Cloud:
@@ -98,9 +96,7 @@ def _shuffle(count: int, wanted: int) -> np.ndarray:
 
 def _as_coordinates(points: np.ndarray) -> np.ndarray:
     if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind not in "fiu":
-        raise P2VError(
-            f"needs numbers of shape (points, 3 or more), not {points.dtype} of shape {points.shape}"
-        )
+        raise P2VError(f"needs numbers of shape (points, 3 or more), not {points.dtype} of shape {points.shape}")
     if len(points) == 3 and points.shape[1] >= MIN_POINTS:
         raise P2VError(f"has shape {points.shape}; transpose it to (points, 3)")
     check_limit(len(points))

@@ -47,9 +47,7 @@ def fetch(name: str) -> Path:
                     else "run:\n  p2v data preprocess PATH"
                 )
                 raise P2VError(
-                    "\n".join(
-                        [f"{name} could not be downloaded.", *failures, f"{entry['manual']}, then {then}"]
-                    )
+                    "\n".join([f"{name} could not be downloaded.", *failures, f"{entry['manual']}, then {then}"])
                 )
     return folder
 
@@ -112,9 +110,7 @@ def _transfer(url: str, part: Path, title: str, token: str | None) -> None:
     headers |= {"Range": f"bytes={have}-"} if have else {}
     headers |= {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        response = urllib.request.build_opener(_Redirects).open(
-            urllib.request.Request(url, None, headers), timeout=30
-        )
+        response = urllib.request.build_opener(_Redirects).open(urllib.request.Request(url, None, headers), timeout=30)
     except urllib.error.HTTPError as error:
         error.close()
         if error.code == 416 and have:
@@ -155,9 +151,7 @@ def _read(response: http.client.HTTPResponse) -> bytes:
 def _from_drive(url: str, part: Path) -> None:
     gdown = require("gdown", "drive", "Google Drive")
     try:
-        (gdown.download_folder if "/folders/" in url else gdown.download)(
-            url=url, output=str(part), resume=True
-        )
+        (gdown.download_folder if "/folders/" in url else gdown.download)(url=url, output=str(part), resume=True)
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise

@@ -77,6 +77,4 @@ def _as_modelnet(items: list[Item]) -> Source | None:
         for item in meshes
     ):
         return None
-    return Source(
-        meshes, f"modelnet{10 if len({item.label for item in meshes}) <= 10 else 40}-meshes", up="z"
-    )
+    return Source(meshes, f"modelnet{10 if len({item.label for item in meshes}) <= 10 else 40}-meshes", up="z")

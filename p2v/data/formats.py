@@ -58,7 +58,7 @@ def _is_ascii_stl(content: bytes) -> bool:
 
 
 def _as_text(content: bytes) -> str:
-    return content.decode("utf-8-sig", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace").read()
 
 
 def read_off(path: Path, labels: str | None) -> Geometry:
@@ -101,14 +101,10 @@ def read_ply(path: Path, labels: str | None) -> Geometry:
 def _read_polygon_ply(path: Path, header: str, labels: str | None) -> Geometry:
     """Binary PLY with polygons of mixed sizes, which meshio reads and trimesh does not."""
     if header.find("element face") < header.find("element vertex"):
-        raise P2VError(
-            "is binary PLY with mixed polygons listed before the vertices; save it as ASCII or triangles"
-        )
+        raise P2VError("is binary PLY with mixed polygons listed before the vertices; save it as ASCII or triangles")
     mesh = _library("meshio", path).ply.read(path)
     faces = _triangles([face for block in mesh.cells for face in block.data], path)
-    return Geometry(
-        mesh.points, faces, find_labels(mesh.point_data, mesh.point_data.get, mesh.points, labels)
-    )
+    return Geometry(mesh.points, faces, find_labels(mesh.point_data, mesh.point_data.get, mesh.points, labels))
 
 
 def read_pcd(path: Path, labels: str | None) -> Geometry:
@@ -118,6 +114,8 @@ def read_pcd(path: Path, labels: str | None) -> Geometry:
         check_limit(int(declared[1]))
     # Older versions only lack fields that are optional, but the library insists on the number.
     content = re.sub(rb"VERSION 0?\.[56]", b"VERSION 0.7", content[:4096], count=1) + content[4096:]
+    if b"DATA ascii" in content[:4096]:  # it also takes a trailing space for a column
+        content = "\n".join(" ".join(line.split()) for line in _as_text(content).split("\n")).encode()
     cloud = pypcd4.PointCloud.from_fileobj(io.BytesIO(content))
     if cloud.pc_data.size < cloud.metadata.points:
         raise P2VError("is cut short; copy it again")
@@ -131,9 +129,7 @@ def read_las(path: Path, labels: str | None) -> Geometry:
     if len(scan.points) < declared:
         raise P2VError("is cut short; copy it again")
     points = np.asarray(scan.xyz)
-    return Geometry(
-        points, None, find_labels(scan.point_format.dimension_names, scan.__getitem__, points, labels)
-    )
+    return Geometry(points, None, find_labels(scan.point_format.dimension_names, scan.__getitem__, points, labels))
 
 
 READERS: dict[str, Callable[[Path, str | None], Geometry]] = {

@@ -26,23 +26,17 @@ class _Sketch:
     def box(self, part: str, center: Vector, size: Vector) -> None:
         sides = np.prod(size) / np.array(size)
         points = self.between(-0.5, 0.5, (512, 3))
-        points[np.arange(512), self.random.choice(3, 512, p=sides / sides.sum())] = self.random.choice(
-            [-0.5, 0.5], 512
-        )
+        points[np.arange(512), self.random.choice(3, 512, p=sides / sides.sum())] = self.random.choice([-0.5, 0.5], 512)
         self.surfaces.append((points * size + center, 2 * sides.sum(), PARTS.index(part)))
 
-    def lathe(
-        self, part: str, center: Vector, heights: list[float], radii: list[float], lying: bool = False
-    ) -> None:
+    def lathe(self, part: str, center: Vector, heights: list[float], radii: list[float], lying: bool = False) -> None:
         """A profile turned about the vertical axis or, `lying`, about z."""
         areas = np.pi * np.hypot(np.diff(heights), np.diff(radii)) * (np.array(radii[1:]) + radii[:-1])
         along = self.random.choice(len(areas), 1024, p=areas / areas.sum()) + self.random.random(1024)
         height, radius = (np.interp(along, range(len(heights)), values) for values in (heights, radii))
         angle = self.between(0, 2 * np.pi, 1024)
         points = np.stack([radius * np.cos(angle), height, radius * np.sin(angle)], 1)
-        self.surfaces.append(
-            (points[:, [0, 2, 1] if lying else [0, 1, 2]] + center, areas.sum(), PARTS.index(part))
-        )
+        self.surfaces.append((points[:, [0, 2, 1] if lying else [0, 1, 2]] + center, areas.sum(), PARTS.index(part)))
 
     def handle(self, x: float, y: float, radius: float) -> None:
         angle = self.between(-np.pi / 2, np.pi / 2, 256)
@@ -70,18 +64,14 @@ class _Sketch:
     def cloud(self, count: int) -> np.ndarray:
         """(count, 4): x, y, z and the part."""
         points = np.concatenate([points for points, _, _ in self.surfaces])
-        weights = np.concatenate(
-            [np.full(len(points), area / len(points)) for points, area, _ in self.surfaces]
-        )
+        weights = np.concatenate([np.full(len(points), area / len(points)) for points, area, _ in self.surfaces])
         parts = np.concatenate([np.full(len(points), part) for points, _, part in self.surfaces])
         facing = points @ self.random.normal(size=3)
         weights *= np.where(facing > np.quantile(facing, self.between(0.8, 1)), 1e-3, 1)
         chosen = self.random.choice(len(points), count, p=weights / weights.sum())
         cos, sin = np.cos(heading := self.between(-0.8, 0.8)), np.sin(heading)
         points = points[chosen] @ np.array([[cos, 0, -sin], [0, 1, 0], [sin, 0, cos]])
-        points += self.random.normal(
-            0, self.between(0.004, 0.012) * np.ptp(points, axis=0).max(), points.shape
-        )
+        points += self.random.normal(0, self.between(0.004, 0.012) * np.ptp(points, axis=0).max(), points.shape)
         return np.column_stack([points, parts[chosen]]).astype(np.float32)
 
 
@@ -128,9 +118,7 @@ def _vase(s: _Sketch) -> None:
 def _bottle(s: _Sketch) -> None:
     height, radius, neck = s.between(0.9, 1.8), s.between(0.22, 0.45), s.between(0.07, 0.18)
     shoulder = height * s.between(0.45, 0.75)
-    s.lathe(
-        "body", (0, 0, 0), [0, 0, shoulder, shoulder + 0.15 * height, height], [0, radius, radius, neck, neck]
-    )
+    s.lathe("body", (0, 0, 0), [0, 0, shoulder, shoulder + 0.15 * height, height], [0, radius, radius, neck, neck])
     if s.maybe(0.25):
         s.handle(radius, shoulder * 0.7, 0.2)
 
@@ -144,8 +132,7 @@ def _airplane(s: _Sketch) -> None:
 
 
 CLASSES: dict[str, Callable[[_Sketch], None]] = {
-    draw.__name__[1:]: draw
-    for draw in (_airplane, _bench, _bottle, _chair, _lamp, _mug, _shelf, _sofa, _table, _vase)
+    draw.__name__[1:]: draw for draw in (_airplane, _bench, _bottle, _chair, _lamp, _mug, _shelf, _sofa, _table, _vase)
 }
 
 

@@ -25,9 +25,7 @@ def recognise(files: list[Path]) -> list[Source]:
 
 def _matching(index: Index, pattern: str) -> list[tuple[re.Match[str], Path]]:
     compiled = re.compile(pattern)
-    return [
-        (match, path) for name in sorted(index) if (match := compiled.fullmatch(name)) for path in index[name]
-    ]
+    return [(match, path) for name in sorted(index) if (match := compiled.fullmatch(name)) for path in index[name]]
 
 
 def _lines(path: Path) -> list[str]:
@@ -35,9 +33,7 @@ def _lines(path: Path) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def _benchmark(
-    name: str, items: list[Item], classes: list[str] | None = None, labels: str | None = None
-) -> Source:
+def _benchmark(name: str, items: list[Item], classes: list[str] | None = None, labels: str | None = None) -> Source:
     return Source(items, name, classes or catalog.labels(name)["classes"], "y", True, labels)
 
 
@@ -61,9 +57,7 @@ def _modelnet_resampled(index: Index) -> Iterator[Source]:
         for listed in index.get(f"modelnet40_{split}.txt", [])[:1]:
             for shape in _lines(listed):
                 label = shape.rpartition("_")[0]
-                items.append(
-                    Item(listed.parent / label / f"{shape}.txt", f"{label}/{shape}.txt", split, label)
-                )
+                items.append(Item(listed.parent / label / f"{shape}.txt", f"{label}/{shape}.txt", split, label))
     if not any(item.path.exists() for item in items):
         caches = _matching(index, r"modelnet40_(train|test)_8192pts_fps\.dat")
         items = [Item(path, path.name, match[1]) for match, path in caches]
@@ -93,14 +87,8 @@ def _scanobjectnn(index: Index) -> Iterator[Source]:
                 f"{loose[0].name} is either OBJ-BG or OBJ-ONLY; only its folder tells. "
                 "Put it in main_split/ or main_split_nobg/."
             )
-        paths = {
-            match[1]: path
-            for match, path in found
-            if path.parent.name == folder or (suffix and path in loose)
-        }
-        yield _benchmark(
-            f"scanobjectnn-{variant}", [Item(path, path.name, split) for split, path in paths.items()]
-        )
+        paths = {match[1]: path for match, path in found if path.parent.name == folder or (suffix and path in loose)}
+        yield _benchmark(f"scanobjectnn-{variant}", [Item(path, path.name, split) for split, path in paths.items()])
 
 
 def _shapenetpart(index: Index) -> Iterator[Source]:
@@ -115,13 +103,9 @@ def _shapenetpart(index: Index) -> Iterator[Source]:
         for split, lists in (("train", ("train", "val")), ("test", ("test",))):  # the paper trains on both
             paths = [root / "train_test_split" / f"shuffled_{name}_file_list.json" for name in lists]
             try:
-                shapes = {
-                    tuple(entry.split("/")[-2:]) for path in paths for entry in json.loads(path.read_bytes())
-                }
+                shapes = {tuple(entry.split("/")[-2:]) for path in paths for entry in json.loads(path.read_bytes())}
                 for synset, shape in sorted(shapes):
-                    items.append(
-                        Item(root / synset / f"{shape}.txt", f"{synset}/{shape}.txt", split, names[synset])
-                    )
+                    items.append(Item(root / synset / f"{shape}.txt", f"{synset}/{shape}.txt", split, names[synset]))
             except (OSError, ValueError, KeyError):
                 raise P2VError(
                     f"The lists in {root}/train_test_split are missing or damaged. Unpack them again."
@@ -135,22 +119,15 @@ def _shapenet(index: Index) -> Iterator[Source]:
     splits: dict[str, str] = {}
     for split in ("train", "test"):
         # Point-MAE's folder also has the shorter lists of ShapeNet-34.
-        lists = [
-            lines for path in index.get(f"{split}.txt", []) if (lines := _lines(path)) and ".npy" in lines[0]
-        ]
+        lists = [lines for path in index.get(f"{split}.txt", []) if (lines := _lines(path)) and ".npy" in lines[0]]
         longest: list[str] = max(lists, key=len, default=[])
         splits |= {line: split for line in sorted(longest) if line[:8] in names}
     clouds = {path.name: path for _, path in _matching(index, r"\d{8}-.*\.npy") if path.name[:8] in names}
     if clouds and not splits:
-        raise P2VError(
-            f"ShapeNet55 comes without its split lists. {catalog.entries()['shapenet55']['manual']}."
-        )
+        raise P2VError(f"ShapeNet55 comes without its split lists. {catalog.entries()['shapenet55']['manual']}.")
     if clouds:
         folder = next(iter(clouds.values())).parent
-        items = [
-            Item(clouds.get(name, folder / name), name, split, names[name[:8]])
-            for name, split in splits.items()
-        ]
+        items = [Item(clouds.get(name, folder / name), name, split, names[name[:8]]) for name, split in splits.items()]
         yield _benchmark("shapenet55", items)
     meshes = []
     for path in index.get("model_normalized.obj", []):

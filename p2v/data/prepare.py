@@ -61,14 +61,10 @@ def open_data(data: str, wanted: str = "", up: str | None = None) -> Store:
         if name != data:
             notice(f"{data} is not prepared, so {name} stands in for it.")
     elif data in catalog.content()["data"]:
-        raise P2VError(
-            f"{data} is not prepared yet. Get it with:\n  p2v data download {data}\nor pass --data FOLDER."
-        )
+        raise P2VError(f"{data} is not prepared yet. Get it with:\n  p2v data download {data}\nor pass --data FOLDER.")
     else:
         known = [*catalog.content()["data"], *(store.name for store in stores())]
-        raise P2VError(
-            f"There is no file, folder or data set {data}. The nearest name is {nearest(data, known)}."
-        )
+        raise P2VError(f"There is no file, folder or data set {data}. The nearest name is {nearest(data, known)}.")
     if up and up != store.schema.up:
         raise P2VError(f"{store.name} was prepared with another up axis. Pass its source folder to --data.")
     return store
@@ -79,18 +75,14 @@ def _choose(found: list[Store], wanted: str, data: str) -> Store:
         if matching := [store for store in found if store.provenance.layout == layout]:
             return matching[0]
     if len(found) > 1 or found[0].provenance.siblings > 1:
-        raise P2VError(
-            f"{data} holds several data sets. Pass one of: {', '.join(store.name for store in found)}"
-        )
+        raise P2VError(f"{data} holds several data sets. Pass one of: {', '.join(store.name for store in found)}")
     variant = found[0].provenance.layout or ""
     if variant.startswith("scanobjectnn") and wanted.startswith("scanobjectnn"):
         raise P2VError(f"{data} holds {variant}, not {wanted}. Pass --variant {variant.partition('-')[2]}.")
     return found[0]
 
 
-def prepare(
-    source: Path, given: dict[str, Any], name: str | None = None, wanted: str | None = None
-) -> list[Store]:
+def prepare(source: Path, given: dict[str, Any], name: str | None = None, wanted: str | None = None) -> list[Store]:
     """A store for each data set in `source`. Options that are not given keep their earlier values.
 
     `wanted` is None for an explicit request, which may claim a benchmark's name.
@@ -115,9 +107,7 @@ def prepare(
         results = []
         for found in [found for found in sources if found.layout == wanted and wanted] or sources:
             provenance = Provenance(str(source), signature, given, found.layout, len(sources))
-            results.append(
-                _build(found, provenance, name, wanted is None, scratch / str(sources.index(found)))
-            )
+            results.append(_build(found, provenance, name, wanted is None, scratch / str(sources.index(found))))
         shutil.rmtree(scratch)
         return results
 
@@ -133,9 +123,7 @@ def _check(source: Path, given: dict[str, Any], name: str | None) -> None:
     if name and store_path(name).exists():
         owner = next((store.provenance.source for store in stores() if store.name == name), None)
         if owner not in (None, str(source.resolve())):
-            raise P2VError(
-                f"The name {name} belongs to {owner}. Choose another, or delete {store_path(name)}."
-            )
+            raise P2VError(f"The name {name} belongs to {owner}. Choose another, or delete {store_path(name)}.")
 
 
 def _files(source: Path) -> list[Path]:
@@ -157,9 +145,7 @@ def _signature(files: list[Path]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def _prepared(
-    source: Path, signature: str, given: dict[str, Any], name: str | None, wanted: str | None
-) -> list[Store]:
+def _prepared(source: Path, signature: str, given: dict[str, Any], name: str | None, wanted: str | None) -> list[Store]:
     fresh = [
         store
         for store in stores()
@@ -168,11 +154,7 @@ def _prepared(
         and name in (None, store.name)
     ]
     layouts = {store.provenance.layout: store for store in reversed(fresh)}
-    if (
-        wanted is None
-        and not name
-        and any(_claims(store.provenance, store.schema) for store in layouts.values())
-    ):
+    if wanted is None and not name and any(_claims(store.provenance, store.schema) for store in layouts.values()):
         return []
     complete = fresh and (len(layouts) == fresh[0].provenance.siblings or (wanted and wanted in layouts))
     return list(layouts.values()) if complete else []

@@ -16,9 +16,7 @@ from p2v.errors import MissingExtra, P2VError, first_line
 
 TEXT_SUFFIXES = (".xyz", ".pts", ".asc", ".txt", ".csv", ".tsv")
 SUFFIXES = (*arrays.SUFFIXES, *TEXT_SUFFIXES, *formats.READERS)
-_PAPERWORK = re.compile(
-    r"read[ _-]?me|licen[cs]e|copying|change(log|s)\b|notes?\b|requirements", re.IGNORECASE
-)
+_PAPERWORK = re.compile(r"read[ _-]?me|licen[cs]e|copying|change(log|s)\b|notes?\b|requirements", re.IGNORECASE)
 STACK_BYTES = 1 << 24  # larger stacks are read a range of rows at a time
 
 
@@ -99,9 +97,7 @@ def in_ranges(item: Item) -> list[Item]:
     except Exception:
         return [item]  # reading it will say why
     step = max(1, count * STACK_BYTES // size_of(item.path))
-    return [dataclasses.replace(item, rows=(start, start + step)) for start in range(0, count, step)] or [
-        item
-    ]
+    return [dataclasses.replace(item, rows=(start, start + step)) for start in range(0, count, step)] or [item]
 
 
 def read(item: Item, options: Options) -> list[Shape]:
@@ -148,9 +144,7 @@ def _shapes(item: Item, options: Options) -> Iterator[Shape]:
             split = f"{item.split}_{side}" if side else item.split
             yield Shape(f"{item.name}[{row}]", split, label, Geometry(points))
     elif suffix in SUFFIXES:
-        yield Shape(
-            item.name, item.split, item.label, formats.READERS.get(suffix, read_text)(path, options.labels)
-        )
+        yield Shape(item.name, item.split, item.label, formats.READERS.get(suffix, read_text)(path, options.labels))
     else:
         raise P2VError(f"is not a format that p2v reads; save it as one of {' '.join(SUFFIXES)}")
 

@@ -83,9 +83,7 @@ def select(store: Store, settings: Settings) -> Splits:
     if data.labels_per_class and train:
         train = _per_class(train, data.labels_per_class, np.random.default_rng(settings.seed))
     if not len(train):
-        raise P2VError(
-            f"{store.name} has no training shapes. Put some under train/, or drop the split folders."
-        )
+        raise P2VError(f"{store.name} has no training shapes. Put some under train/, or drop the split folders.")
     return Splits(train, val, test, store.schema)
 
 
@@ -149,7 +147,5 @@ def _fold(store: Store, settings: Settings) -> Splits:
         train = _per_class(train[np.isin(train.labels, chosen)], shot, random)
         test = _per_class(test[np.isin(test.labels, chosen)], FEWSHOT_TEST_SHAPES, random)
     classes = [store.schema.classes[label] for label in np.unique(train.labels)]
-    schema = dataclasses.replace(
-        store.schema, classes=classes, benchmark=store.schema.benchmark if published else None
-    )
+    schema = dataclasses.replace(store.schema, classes=classes, benchmark=store.schema.benchmark if published else None)
     return Splits(train.labelled_as(classes), train[:0], test.labelled_as(classes), schema, published)

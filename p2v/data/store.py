@@ -57,9 +57,7 @@ class Store:
                 check_version(int(file.attrs["format_version"]), path)
                 self.schema = Schema(**json.loads(file["schema"][()]))
                 self.provenance = Provenance(**json.loads(file["provenance"][()]))
-                self.offsets, self.labels, self.keys = (
-                    file[name][:] for name in ("offsets", "labels", "keys")
-                )
+                self.offsets, self.labels, self.keys = (file[name][:] for name in ("offsets", "labels", "keys"))
                 self.names: list[str] = json.loads(file["names"][()])
                 self.splits: dict[str, np.ndarray] = {name: rows[:] for name, rows in file["splits"].items()}
                 self.points = _mapped(file["points"], path)

@@ -14,9 +14,11 @@ from p2v.data.labels import LABEL_NAMES, as_labels, plain_name
 from p2v.errors import P2VError
 
 HEAD_LINES = 200
+SAMPLE_ROWS = 12
 MAX_LINE = 1 << 16
 DELIMITERS = (";", "\t", "|", ",", None)  # None: any white space
-_NUMBER = re.compile(r"[-+−]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[-+−]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_HAS_NUMBER = re.compile(r"\d|nan", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"}
 _AXES = [
     re.compile(rf"(pos|position|point|coord)?{axis}(coord|coordinate|pos|m|mm|cm)?|points{number}|{names}")
@@ -54,16 +56,16 @@ def _fields(line: str, delimiter: str | None) -> list[str]:
     line = line.strip(" \r\n\x1a").partition("#")[0] if "#N/A" not in line else line.strip()
     if delimiter is None:
         return [field.strip("\"'") for field in line.split()]
+    if '"' not in line:
+        return [field.strip() for field in line.split(delimiter)]
     try:
-        return [
-            field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     except csv.Error:
         return [line]
 
 
 def _is_row(fields: list[str]) -> bool:
-    return sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 3
+    return len(fields) >= 3 and sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 3
 
 
 def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
@@ -73,46 +75,41 @@ def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
         raise P2VError("is not UTF-8 text (UTF-16, or binary); save it as UTF-8")
     if any(len(line) == MAX_LINE for line in head):
         raise P2VError(f"has a line of over {MAX_LINE:,} characters; write one point per line")
-    # The end of the head shows the delimiter best: a title may hold anything.
-    sample = [line for line in head if re.search(r"\d|nan", line, re.IGNORECASE)][-8:]
-    votes = [sum(_is_row(_fields(line, delimiter)) for line in sample) for delimiter in DELIMITERS]
-    delimiter = DELIMITERS[int(np.argmax(votes))]
-    if not max(votes):
-        raise NoTable("has no rows of three or more numbers")
-    table = [_fields(line, delimiter) for line in head]
-    numbered = [number for number, fields in enumerate(table) if _is_row(fields)]
-    typical = table[numbered[len(numbered) // 2]]
-    start = next(number for number in numbered if _kinds(table[number])[:3] == _kinds(typical)[:3])
-    filled = [field for field in table[start] if field]
-    if filled == [str(number) for number in range(len(filled))]:
-        start += 1  # pandas names unnamed columns 0, 1, 2
-    rows = [table[number] for number in numbered if number >= start]
+    # The end of the head shows the dialect best: a title may hold anything.
+    sample = list(itertools.islice(filter(_HAS_NUMBER.search, reversed(head)), SAMPLE_ROWS))[::-1]
+    readings = [list(filter(_is_row, (_fields(line, delimiter) for line in sample))) for delimiter in DELIMITERS]
+    delimiter, rows = max(zip(DELIMITERS, readings), key=lambda reading: len(reading[1]))
     if not rows:
-        raise P2VError("has no points")
+        raise NoTable("has no rows of three or more numbers")
+    typical = rows[len(rows) // 2]
+    start = next(number for number, line in enumerate(head) if _resembles(_fields(line, delimiter), typical))
+    filled = [field for field in _fields(head[start], delimiter) if field]
+    if filled == [str(number) for number in range(len(filled))] and len(sample) == SAMPLE_ROWS:
+        start += 1  # pandas names unnamed columns 0, 1, 2
+    rows = list(filter(_is_row, (_fields(line, delimiter) for line in head[start : start + SAMPLE_ROWS]))) or rows
     columns = _columns(head[:start], rows, delimiter, labels, suffix)
-    return _Dialect(delimiter, start, _has_decimal_commas(rows, columns, delimiter), columns)
+    either_end = rows + readings[DELIMITERS.index(delimiter)]
+    return _Dialect(delimiter, start, _has_decimal_commas(either_end, columns, delimiter), columns)
 
 
-def _kinds(fields: list[str]) -> list[bool]:
-    return [bool(_NUMBER.fullmatch(field)) or field.lower() in _MISSING for field in fields]
+def _resembles(fields: list[str], typical: list[str]) -> bool:
+    """Whether a line is a point, if perhaps a damaged one, and not a title."""
+    ours, theirs = ([bool(_NUMBER.fullmatch(field)) for field in row] for row in (fields, typical))
+    if len(ours) == len(theirs) and sum(ours) >= max(2, sum(theirs) - 1):
+        return True
+    return sum(ours) >= 3 and ours[:3] == theirs[:3]
 
 
 def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: str | None) -> bool:
     values = [row[column] for row in rows for column in columns[:3] if column < len(row)]
     with_comma = next((value for value in values if "," in value and _NUMBER.fullmatch(value)), None)
     if with_comma and any("." in value for value in values):
-        raise P2VError(
-            f"mixes commas and points in numbers such as {with_comma}; save it without thousands separators"
-        )
+        raise P2VError(f"mixes commas and points in numbers such as {with_comma}; save it without thousands separators")
     if delimiter == "," and not with_comma and not any("." in field for row in rows for field in row):
         # 1,05,2,5,3,75 is three numbers. Whole numbers are not written with leading zeros.
-        halves = next(
-            (row for row in rows if len(row) > 3 and any(re.match(r"0\d", f) for f in row[1:])), None
-        )
+        halves = next((row for row in rows if len(row) > 3 and any(re.match(r"0\d", f) for f in row[1:])), None)
         if halves:
-            raise P2VError(
-                f"uses commas within and between numbers ({','.join(halves)}); save it with semicolons"
-            )
+            raise P2VError(f"uses commas within and between numbers ({','.join(halves)}); save it with semicolons")
     return with_comma is not None
 
 
@@ -130,9 +127,7 @@ def _columns(
     else:
         numeric = [n for n in range(width) if any(n < len(row) and _NUMBER.fullmatch(row[n]) for row in rows)]
         firsts = [row[numeric[0]] for row in rows] if numeric else []
-        counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {
-            1
-        }
+        counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {1}
         columns = numeric[1:4] if counts_rows and len(numeric) > 3 else numeric[:3]
         if len(columns) < 3:
             raise P2VError("has rows of differing lengths; give every point its x, y and z")
@@ -161,9 +156,7 @@ def _header(above: list[str], delimiter: str | None, width: int) -> list[str]:
     return []
 
 
-def _label_column(
-    names: list[str], columns: list[int], width: int, labels: str | None, suffix: str
-) -> list[int]:
+def _label_column(names: list[str], columns: list[int], width: int, labels: str | None, suffix: str) -> list[int]:
     if labels and labels.isdecimal() and 0 < int(labels) <= width:
         return [int(labels) - 1]
     wanted = [plain_name(labels)] if labels else LABEL_NAMES
@@ -179,9 +172,7 @@ def _parse(lines: list[str], first_line: int, dialect: _Dialect) -> np.ndarray:
     if not (dialect.decimal_comma and dialect.delimiter == ",") and any(map(_has_content, lines)):
         tidy = [line.replace(",", ".") for line in lines] if dialect.decimal_comma else lines
         try:
-            return np.loadtxt(
-                tidy, delimiter=dialect.delimiter, usecols=dialect.columns, quotechar='"', ndmin=2
-            )
+            return np.loadtxt(tidy, delimiter=dialect.delimiter, usecols=dialect.columns, quotechar='"', ndmin=2)
         except ValueError:
             pass  # something in this block needs a closer look
     return np.array(list(_parse_slowly(lines, first_line, dialect))).reshape(-1, len(dialect.columns))
@@ -196,9 +187,7 @@ def _parse_slowly(lines: list[str], first_line: int, dialect: _Dialect) -> Itera
         fields = _fields(line, dialect.delimiter)
         filled = [field for field in fields if field]
         is_count = len(filled) == 1 and filled[0].isdecimal()
-        is_remark = (
-            line.lstrip().startswith(("//", "%")) or sum(map(bool, map(_NUMBER.fullmatch, filled))) < 2
-        )
+        is_remark = line.lstrip().startswith(("//", "%")) or sum(map(bool, map(_NUMBER.fullmatch, filled))) < 2
         if is_count or (is_remark and not (filled and _NUMBER.fullmatch(filled[0]))):
             continue
         values = [_number(fields[n], dialect) if n < len(fields) else None for n in dialect.columns]

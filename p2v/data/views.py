@@ -19,9 +19,7 @@ def training_view(batch: Batch, data: Data, augment: Augment) -> Batch:
             index = farthest_points(points, data.points, random_start(points))
         else:
             repeats = torch.arange(points.shape[1], device=points.device) >= batch["count"][:, None]
-            index = (
-                (torch.rand_like(points[..., 0]) - repeats.float()).topk(data.points, sorted=False).indices
-            )
+            index = (torch.rand_like(points[..., 0]) - repeats.float()).topk(data.points, sorted=False).indices
         points = take(points, index)
         if "parts" in batch:
             batch = {**batch, "parts": batch["parts"].gather(1, index)}

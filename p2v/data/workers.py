@@ -50,9 +50,7 @@ def in_parallel(function: Callable[[Job], Result], jobs: Sequence[Job]) -> Itera
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool:
-        raise P2VError(
-            "A reading process was killed, likely for lack of memory. Split the largest files."
-        ) from None
+        raise P2VError("A reading process was killed, likely for lack of memory. Split the largest files.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -60,9 +60,7 @@ class Plan:
         for number in range(seeds if column.settings or each_seed else 1):
             first: Planned | str | None = None
             if row.settings:
-                settings = starting_from(row.settings, None).replace(
-                    {"seed": row.settings.seed + number * each_seed}
-                )
+                settings = starting_from(row.settings, None).replace({"seed": row.settings.seed + number * each_seed})
                 first = self.released.get(row.settings) or Planned(settings, None, row.name)
             if column.settings is None:
                 yield from [first] if isinstance(first, Planned) else []
@@ -105,7 +103,8 @@ class Plan:
         names = list(dict.fromkeys(planned.settings.data.name for planned in self.stages))
         if missing := [name for name in names if name in catalog.entries() and not ready(name)]:
             raise P2VError(
-                f"This study needs data that is not prepared yet. Get it with:\n  p2v data download {' '.join(missing)}\n"
+                "This study needs data that is not prepared yet. Get it with:\n"
+                f"  p2v data download {' '.join(missing)}\n"
                 "or run it on your own: --small --data FOLDER"
             )
         for planned in self.stages:

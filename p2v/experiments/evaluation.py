@@ -26,17 +26,13 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
         shapes = split(store, *store.splits)
         seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
         total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
-        notice(
-            f"{store.name} has no test split. Scoring the {len(shapes):,} of {total:,} shapes not trained on."
-        )
+        notice(f"{store.name} has no test split. Scoring the {len(shapes):,} of {total:,} shapes not trained on.")
     shapes = usable(shapes, task)
     if not shapes:
         raise P2VError(f"{store.name} has no labelled shapes that the model did not train on.")
     if task == "segmentation":
         if unknown := sorted(set(store.schema.parts) - set(schema.parts)):
-            raise P2VError(
-                f"The model does not know the part labels {unknown[:8]}. Fine-tune it on this data."
-            )
+            raise P2VError(f"The model does not know the part labels {unknown[:8]}. Fine-tune it on this data.")
         if len(schema.classes) < 2:
             return Shapes(store, shapes.rows, np.zeros(len(shapes), int))
         if not store.schema.classes:
@@ -54,8 +50,6 @@ def evaluate(checkpoint: Checkpoint, store: Store, hardware: Hardware, votes: in
         scores = task.score(test_shapes(checkpoint, store), hardware, votes)
     else:
         train, val, test = (split(store, name) for name in ("train", "val", "test"))
-        scores = task.evaluate(
-            Splits(train or test, val, test if train else train, store.schema), hardware, True
-        )
+        scores = task.evaluate(Splits(train or test, val, test if train else train, store.schema), hardware, True)
         scores |= {"accuracy": scores["probe_accuracy"]} if "probe_accuracy" in scores else {}
     return {**scores, "skipped_files": len(store.provenance.skipped)}

@@ -25,9 +25,7 @@ def scores_table(title: str, scores: dict[str, Any]) -> Table:
     columns = {"p2v": scores, "Best on test": scores.get("best_on_test"), "Paper": scores.get("paper")}
     shown = {name: column for name, column in columns.items() if column}
     rows = [
-        [name, *(percent(column, key) for column in shown.values())]
-        for key, name in SCORES.items()
-        if key in scores
+        [name, *(percent(column, key) for column in shown.values())] for key, name in SCORES.items() if key in scores
     ]
     if "instance_miou" in scores and len(scores.get("per_class", ())) > 1:
         blank = [""] * (len(shown) - 1)
@@ -63,10 +61,7 @@ def study_table(path: Path) -> Table:
         label = row["label"] + " *" * row["assumed"]
         cells = [outcome(runs) if (runs := cell_runs(path, cell)) else {} for cell in row["cells"]]
         comparable &= all(cell["comparable"] for cell in cells if cell and "best_on_test" in cell)
-        ours = [
-            percent(scores, metric) + _state(cell)
-            for scores, metric, cell in zip(cells, metrics, row["cells"])
-        ]
+        ours = [percent(scores, metric) + _state(cell) for scores, metric, cell in zip(cells, metrics, row["cells"])]
         best = [percent(scores.get("best_on_test", {}), metric) for scores, metric in zip(cells, metrics)]
         paper = [percent(scores.get("paper") or {}, metric) for scores, metric in zip(cells, metrics)]
         lines = [("p2v", [cell.strip() for cell in ours]), ("best on test", best), ("paper", paper)]
@@ -80,12 +75,8 @@ def study_table(path: Path) -> Table:
     notes += ["* The paper does not give this row's settings; they are assumed."] * any(
         r["assumed"] for r in record["rows"]
     )
-    notes += [BEST_ON_TEST] * any(row[1] == "best on test" for row in rows) + [NOT_COMPARABLE] * (
-        not comparable
-    )
-    return Table(
-        record["title"], ["Row", "Source", *(column["title"] for column in record["columns"])], rows, notes
-    )
+    notes += [BEST_ON_TEST] * any(row[1] == "best on test" for row in rows) + [NOT_COMPARABLE] * (not comparable)
+    return Table(record["title"], ["Row", "Source", *(column["title"] for column in record["columns"])], rows, notes)
 
 
 def _state(cell: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """One training from start to results: where it starts, which folder it gets, and whether it is done."""
 
 import functools
+import gc
 import itertools
 import platform
 from contextlib import ExitStack
@@ -57,9 +58,7 @@ def default_parent() -> Parent:
     return Parent.named(run.folder)
 
 
-def starting_from(
-    settings: Settings, parent: Settings | None, explicit: dict[str, Any] | None = None
-) -> Settings:
+def starting_from(settings: Settings, parent: Settings | None, explicit: dict[str, Any] | None = None) -> Settings:
     """The model's sizes come from the parent. Without one, nothing is worth freezing."""
     explicit = explicit or {}
     if parent is None:
@@ -133,9 +132,7 @@ class Stage:
             run = Run(out) if out else self.existing(root) or self._free_folder(root)
             run.check(record)
             if not run.finished:
-                held.enter_context(
-                    locked(run.folder / ".lock", f"{run.folder} is in use by another process.")
-                )
+                held.enter_context(locked(run.folder / ".lock", f"{run.folder} is in use by another process."))
                 run.claim(record)
         return run, run.finished
 
@@ -154,6 +151,9 @@ class Stage:
             f"{run.folder}: {settings.task} {start}, on {len(data.train):,} shapes of {self.store.name} ({hardware})."
         )
         self._mention_data()
+        if hardware.cuda:  # an earlier run's captured step and resident data still hold the card's memory
+            gc.collect()
+            torch.cuda.empty_cache()
         task = tasks.build(settings, data.schema)
         if parent:
             task.adopt(parent.checkpoint.backbone)
@@ -185,9 +185,7 @@ class Stage:
 
     def _mention_data(self) -> None:
         if self.unrotated:
-            notice(
-                "The data's up axis is unknown, so shapes are not rotated in training. State it with --up."
-            )
+            notice("The data's up axis is unknown, so shapes are not rotated in training. State it with --up.")
         points = self.settings.data.points
         if sparse := int((self.store.sizes[self.data.train.rows] < 0.9 * points).sum()):
             notice(f"{sparse:,} training shapes have fewer than {points:,} points and are filled in.")

@@ -86,9 +86,7 @@ def _typed(kind: type[Entry], table: Any, path: Path) -> Entry:
         inner = get_args(types[key])[0] if outer is list else None
         allowed = (int, float) if inner is float else get_origin(inner) or inner
         if type(value) is not outer or (allowed and not all(isinstance(entry, allowed) for entry in value)):
-            raise P2VError(
-                f"{path}: {key}={value!r} must be of type {types[key] if inner else outer.__name__}."
-            )
+            raise P2VError(f"{path}: {key}={value!r} must be of type {types[key] if inner else outer.__name__}.")
         if outer is int and value < 1:
             raise P2VError(f"{path}: {key}={value} must be at least 1.")
     return kind(**table)
@@ -98,15 +96,11 @@ def load(name: str) -> Study:
     path = recipe.find(name)
     table = recipe.read_toml(path)
     if not table.get("rows") or not table.get("columns"):
-        raise P2VError(
-            f"{path} is not a study: it needs `rows` and [[columns]]. Studies: {', '.join(PAPER_STUDIES)}"
-        )
+        raise P2VError(f"{path} is not a study: it needs `rows` and [[columns]]. Studies: {', '.join(PAPER_STUDIES)}")
     about = _typed(StudyTable, table, path)
     rows = [_row(recipe.find(row, path)) for row in about.rows]
     columns = [_column(_typed(ColumnTable, column, path), path) for column in about.columns]
-    study = Study(
-        recipe.name_of(path), about, rows, columns, [_typed(RowTable, row, path) for row in about.quoted]
-    )
+    study = Study(recipe.name_of(path), about, rows, columns, [_typed(RowTable, row, path) for row in about.quoted])
     with recipe.blaming(path):
         return changed(study, dict(flatten(about.set)))
 
@@ -130,9 +124,7 @@ def _shipped(name: str) -> Settings:
 
 def _column(about: ColumnTable, study: Path) -> Column:
     if about.metric not in (*SCORES, "seconds"):
-        raise P2VError(
-            f"{study}: unknown metric {about.metric}. The nearest is {nearest(about.metric, SCORES)}."
-        )
+        raise P2VError(f"{study}: unknown metric {about.metric}. The nearest is {nearest(about.metric, SCORES)}.")
     about = dataclasses.replace(about, title=about.title or about.metric)
     if not about.recipe:
         return Column("", about, None)
@@ -203,9 +195,7 @@ def _small_pretraining(settings: Settings) -> Settings:
 
 
 def _small_finetuning(settings: Settings) -> Settings:
-    kept = {
-        key: value for key, value in settings.flat().items() if key.startswith("data.") or key == "eval.votes"
-    }
+    kept = {key: value for key, value in settings.flat().items() if key.startswith("data.") or key == "eval.votes"}
     del kept["data.points"], kept["data.sampling"]
     return _shipped(f"small-{settings.task}").replace(kept)
 
@@ -221,9 +211,7 @@ def on_data(study: Study, data: str) -> Study:
             title = f"{way}-way {shot}-shot" if way else SCORES[about.metric]
             column = Column(column.name, dataclasses.replace(about, title=title), settings)
         columns.setdefault((column.about.title, column.about.metric), column)
-    return dataclasses.replace(
-        study, name=f"{study.name}-{Path(data).resolve().stem}", columns=list(columns.values())
-    )
+    return dataclasses.replace(study, name=f"{study.name}-{Path(data).resolve().stem}", columns=list(columns.values()))
 
 
 def _protocol(lineage: list[dict[str, Any]]) -> list[Any] | None:
@@ -247,9 +235,7 @@ def _paper_results() -> list[tuple[list[Any] | None, dict[str, float]]]:
                 assert column.settings
                 first = [starting_from(row.settings, None)] if row.settings else []
                 chain = [*first, starting_from(column.settings, row.settings)]
-                lineage = [
-                    {"settings": settings.flat(), "benchmark": settings.data.name} for settings in chain
-                ]
+                lineage = [{"settings": settings.flat(), "benchmark": settings.data.name} for settings in chain]
                 results.append((_protocol(lineage), row.about.figures(number, column.about.metric)))
     return results
 

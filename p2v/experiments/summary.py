@@ -32,9 +32,7 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     results = [run.results() for run in runs]
     summary = {key: value for key, value in results[0].items() if key != "lineage"}
     if len(results) > 1:
-        summary = {
-            key: summary[key] for key in ("count", "chosen_by_validation", "skipped_files") if key in summary
-        }
+        summary = {key: summary[key] for key in ("count", "chosen_by_validation", "skipped_files") if key in summary}
     summary |= mean_and_deviation(results)
     if "best_on_test" in results[0]:
         summary["best_on_test"] = mean_and_deviation([result["best_on_test"] for result in results])
@@ -47,6 +45,4 @@ def percent(scores: dict[str, Any], key: str) -> str:
         return ""
     scale, digits = (1, 0) if key == "seconds" else (100, 1)
     deviation = scores.get(f"{key}_std")
-    return f"{scores[key] * scale:.{digits}f}" + (
-        "" if deviation is None else f" ± {deviation * scale:.{digits}f}"
-    )
+    return f"{scores[key] * scale:.{digits}f}" + ("" if deviation is None else f" ± {deviation * scale:.{digits}f}")

@@ -23,9 +23,7 @@ def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: s
         for shape, encoded in model.encoded(shapes):
             tokens = pool(encoded.tokens) if level == "shape" else encoded.tokens
             lengths.append(0)
-            for piece in (
-                model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]
-            ):
+            for piece in model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]:
                 vectors.write(piece.astype("<f4").tobytes())
                 lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]
             files.append(shape.name)
@@ -66,9 +64,7 @@ class Collection:
         try:
             with np.load(path) as arrays:
                 version, level = int(arrays["format_version"]), str(arrays["level"])
-                self.model, self.fingerprint, self.up = (
-                    str(arrays[key]) for key in ("model", "fingerprint", "up")
-                )
+                self.model, self.fingerprint, self.up = (str(arrays[key]) for key in ("model", "fingerprint", "up"))
                 self.files: list[str] = arrays["files"].tolist()
                 embeddings = arrays["embeddings"] if level == "shape" else None
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
@@ -87,9 +83,7 @@ class Collection:
                 "compared. Pass the original with --model, or embed the collection again."
             )
 
-    def nearest(
-        self, model: Model, shapes: Iterable[Shape], top: int
-    ) -> Iterator[tuple[str, list[tuple[str, float]]]]:
+    def nearest(self, model: Model, shapes: Iterable[Shape], top: int) -> Iterator[tuple[str, list[tuple[str, float]]]]:
         for shape, encoded in model.encoded(shapes):
             similarities = self.vectors @ _unit(pool(encoded.tokens).cpu().numpy())[0]
             best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]

@@ -16,9 +16,7 @@ def read_model(model: str | Path) -> Checkpoint:
     if not path.exists() and str(model) in released:
         return _released(str(model))
     if not path.exists():
-        raise P2VError(
-            f"There is no model {model}. Pass a run folder, a checkpoint, or one of: {', '.join(released)}"
-        )
+        raise P2VError(f"There is no model {model}. Pass a run folder, a checkpoint, or one of: {', '.join(released)}")
     if path.is_dir():
         if not Run(path).checkpoint.is_file():
             inside = [str(run.folder) for run in runs_under(path) if run.checkpoint.is_file()]
@@ -28,9 +26,7 @@ def read_model(model: str | Path) -> Checkpoint:
     checkpoint = Checkpoint.read(path)
     if checkpoint.training and not Run(path.parent).finished:
         notice(f"{model} is unfinished: these are its weights at step {checkpoint.training['step']:,}.")
-        return dataclasses.replace(
-            checkpoint, lineage=[{**entry, "benchmark": None} for entry in checkpoint.lineage]
-        )
+        return dataclasses.replace(checkpoint, lineage=[{**entry, "benchmark": None} for entry in checkpoint.lineage])
     return checkpoint
 
 
@@ -45,6 +41,4 @@ def _released(name: str) -> Checkpoint:
     if "recipe" not in entry:
         return checkpoint
     settings = recipe.load(recipe.SHIPPED / f"{entry['recipe']}.toml")
-    return dataclasses.replace(
-        checkpoint, lineage=[{"settings": settings.flat(), "benchmark": settings.data.name}]
-    )
+    return dataclasses.replace(checkpoint, lineage=[{"settings": settings.flat(), "benchmark": settings.data.name}])

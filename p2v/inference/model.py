@@ -93,9 +93,7 @@ class Model:
         return self.schema.classes if self.settings.supervised else []
 
     @overload
-    def embed(
-        self, clouds: Clouds, level: Literal["shape", "patch"] = ..., up: str | None = ...
-    ) -> np.ndarray: ...
+    def embed(self, clouds: Clouds, level: Literal["shape", "patch"] = ..., up: str | None = ...) -> np.ndarray: ...
     @overload
     def embed(self, clouds: Clouds, level: Literal["point"], up: str | None = ...) -> list[np.ndarray]: ...
     def embed(self, clouds: Clouds, level: str = "shape", up: str | None = None) -> Any:
@@ -154,6 +152,8 @@ class Model:
 
     def _batches(self, shapes: Iterable[Shape]) -> Iterator[tuple[Sequence[Shape], Batch]]:
         self.task.eval()
+        if self.hardware.cuda:  # kernels launch on the current card, which another model may have changed
+            torch.cuda.set_device(self.hardware.device)
         points = self.settings.data.points
         used = points if self.settings.data.sampling == "random" else max(points, self.schema.pool)
         group: list[Shape] = []
@@ -161,9 +161,7 @@ class Model:
             group += [shape] if shape else []
             held = sum(len(member.geometry.points) for member in group if member.geometry)
             if group and (shape is None or len(group) == self.batch_size or held > 1 << 22):
-                batch = collate(
-                    [(member.cloud.points[:used], None) for member in group if member.cloud], points
-                )
+                batch = collate([(member.cloud.points[:used], None) for member in group if member.cloud], points)
                 yield group, to_device(batch, self.hardware.device)
                 group = []
 
@@ -212,9 +210,7 @@ class Model:
         if category is not None and not (isinstance(self.task, SegmentationTask) and self.classes):
             raise P2VError(f"{self.name} is not a segmenter with categories. Leave out the category.")
         if category is not None and category not in self.classes:
-            raise P2VError(
-                f"The model has no category {category}. The nearest is {nearest(category, self.classes)}."
-            )
+            raise P2VError(f"The model has no category {category}. The nearest is {nearest(category, self.classes)}.")
 
     def predictions(
         self, shapes: Iterable[Shape], up: str | None, category: str | None = None
@@ -231,7 +227,8 @@ class Model:
             yield from zip(group, answers)
 
     def class_probabilities(self, batch: Batch) -> Tensor:
-        with torch.no_grad(), self.hardware.autocast():
+        # A captured call reuses its tensors, so they must outlive a caller's inference mode.
+        with torch.inference_mode(False), torch.no_grad(), self.hardware.autocast():
             return self._classify(batch)
 
     def _ranked(self, probabilities: list[float]) -> Prediction:

@@ -12,9 +12,7 @@ from p2v.files import replacing
 def part_colors(labels: np.ndarray) -> np.ndarray:
     """(N, 3) in 0..1. A label keeps its colour everywhere; negative ones are grey."""
     values, positions = np.unique(labels, return_inverse=True)
-    palette = [
-        colorsys.hsv_to_rgb((0.58 + 0.382 * v) % 1, 0.7 * (v >= 0), 0.9 - 0.12 * (v % 3)) for v in values
-    ]
+    palette = [colorsys.hsv_to_rgb((0.58 + 0.382 * v) % 1, 0.7 * (v >= 0), 0.9 - 0.12 * (v % 3)) for v in values]
     return np.array(palette, np.float32)[positions]
 
 
@@ -28,9 +26,7 @@ def write_ply(path: Path, geometry: Geometry, colors: np.ndarray, labels: np.nda
         vertices[name] = values
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
     header += [f"property {kind} {name}" for kind, name, _ in columns]
-    faces = np.empty(
-        0 if geometry.faces is None else len(geometry.faces), [("count", "u1"), ("corners", "<i4", 3)]
-    )
+    faces = np.empty(0 if geometry.faces is None else len(geometry.faces), [("count", "u1"), ("corners", "<i4", 3)])
     if len(faces):
         faces["count"], faces["corners"] = 3, geometry.faces
         header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]

@@ -30,9 +30,7 @@ class Backbone(nn.Module):
         self.dim, self.patches, self.patch_size = model.dim, model.patches, model.patch_size
         self.tokenizer = Tokenizer(model.dim, model.tokenizer_width)
         self.position = position_network(model.dim)
-        self.encoder = Transformer(
-            model.dim, model.depth, model.heads, model.drop_path, model.attention_dropout
-        )
+        self.encoder = Transformer(model.dim, model.depth, model.heads, model.drop_path, model.attention_dropout)
 
     def centers(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """(B, T, 3). Sampling starts at random in training, and at the outermost point otherwise."""

@@ -32,9 +32,7 @@ class PartHead(nn.Module):
         local, described = head.width * 3 // 2, 2 * dim
         self.category = None
         if categories > 1:
-            self.category = nn.Sequential(
-                nn.Linear(categories, 64, bias=False), BatchNorm(64), nn.LeakyReLU(0.2)
-            )
+            self.category = nn.Sequential(nn.Linear(categories, 64, bias=False), BatchNorm(64), nn.LeakyReLU(0.2))
             described += 64
         self.propagate = nn.Linear(3 + dim, local, bias=False)
         self.local = nn.Sequential(BatchNorm(local), nn.ReLU(inplace=True), *_hidden(local, local))
@@ -57,7 +55,5 @@ class PartHead(nn.Module):
         local = self.local(torch.addmm(local, points.flatten(0, 1).to(on_xyz.dtype), on_xyz.T))
         # The description is the same for all points, so its half of the next layer runs once.
         on_local, on_whole = self.combine.weight.split([local.shape[1], whole.shape[1]], 1)
-        combined = (
-            F.linear(local, on_local).unflatten(0, points.shape[:2]) + F.linear(whole, on_whole)[:, None]
-        )
+        combined = F.linear(local, on_local).unflatten(0, points.shape[:2]) + F.linear(whole, on_whole)[:, None]
         return self.output(combined.flatten(0, 1)).unflatten(0, points.shape[:2])

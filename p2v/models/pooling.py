@@ -39,9 +39,7 @@ class _SparseBackward(torch.autograd.Function):
         patches, points, _ = x.shape
         gradient = widened(gradient)
         rows = winners + torch.arange(patches, dtype=torch.int32)[:, None] * points  # (P, outputs)
-        for_weight = F.embedding_bag(
-            rows.T, widened(x).flatten(0, 1), per_sample_weights=gradient.T, mode="sum"
-        )
+        for_weight = F.embedding_bag(rows.T, widened(x).flatten(0, 1), per_sample_weights=gradient.T, mode="sum")
         channels = torch.from_numpy(np.argsort(winners.numpy(), kind="stable"))  # grouped by winning point
         wins = torch.bincount(rows.flatten(), minlength=patches * points)
         for_x = F.embedding_bag(

@@ -71,9 +71,7 @@ class Block(nn.Module):
             projected = (queries, *both.chunk(2, 2))
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
         dropout = self.attention_dropout if self.training else 0.0
-        return self.merge(
-            F.scaled_dot_product_attention(q, k, v, dropout_p=dropout).transpose(1, 2).flatten(2)
-        )
+        return self.merge(F.scaled_dot_product_attention(q, k, v, dropout_p=dropout).transpose(1, 2).flatten(2))
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.contract(F.gelu(self.expand(self.norm2(x))))
@@ -86,9 +84,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(dim, heads, attention_dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(dim)
 
-    def states(
-        self, x: Tensor, position: Tensor, first: int = 0, context: Tensor | None = None
-    ) -> Iterator[Tensor]:
+    def states(self, x: Tensor, position: Tensor, first: int = 0, context: Tensor | None = None) -> Iterator[Tensor]:
         """Each block's output for the tokens from `first` on. The last block computes no others."""
         x, position = x.contiguous(), position.contiguous()
         for block, rate in zip(self.blocks, self.drop_rates):

@@ -9,9 +9,7 @@ from p2v.files import replacing
 
 def figure(width: float, height: float) -> Any:
     matplotlib = require("matplotlib", "plot", "Plotting")
-    matplotlib.rcParams.update(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    )
+    matplotlib.rcParams.update({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
     return require("matplotlib.figure", "plot", "Plotting").Figure((width, height), layout="constrained")
 
 

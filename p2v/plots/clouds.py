@@ -42,9 +42,7 @@ def _grid(panels: Sequence[Panel], columns: int) -> Any:
         shown = np.random.default_rng(0).permutation(shown)[:MAX_DRAWN]
         x, y, depth = camera @ points[shown].T
         order = np.argsort(depth)
-        axes = drawn.add_subplot(
-            rows, columns, number, aspect="equal", xlim=(-1.05, 1.05), ylim=(-1.05, 1.05)
-        )
+        axes = drawn.add_subplot(rows, columns, number, aspect="equal", xlim=(-1.05, 1.05), ylim=(-1.05, 1.05))
         axes.scatter(x[order], y[order], min(12, 300 / len(shown) ** 0.5), colors[shown][order], linewidths=0)
         axes.set_title(title, fontsize=9)
         axes.axis("off")
@@ -65,9 +63,7 @@ def masking(shapes: Sequence[Shape], settings: Settings) -> Any:
         points = fixed_sample(collate([(shape.cloud.points, None)], settings.data.points), settings.data)
         centers = take(points, farthest_points(points, settings.model.patches, outermost(points)))
         centers = take(centers, masking_order(centers, settings.mask.strategy))
-        seen = points[
-            0, nearest_points(centers[:, :visible], points, settings.model.patch_size).unique()
-        ].numpy()
+        seen = points[0, nearest_points(centers[:, :visible], points, settings.model.patch_size).unique()].numpy()
         leaked = centers[0, visible:].numpy()
         blue = np.tile(BLUE, (points.shape[1], 1))
         panels += [
@@ -89,9 +85,7 @@ def _as_colors(encoded: Encoded) -> Encoded:
     components = tokens @ axes.T
     components = components * (components**3).sum(0).sign()  # the sign of an axis is arbitrary
     low, high = components.aminmax(dim=0)
-    return encoded._replace(
-        tokens=((components - low) / (high - low).clamp(min=1e-9))[None].to(encoded.tokens)
-    )
+    return encoded._replace(tokens=((components - low) / (high - low).clamp(min=1e-9))[None].to(encoded.tokens))
 
 
 def features(model: Model, shapes: Sequence[Shape], up: str | None, ply_names: OutputNames) -> Any:
@@ -113,9 +107,7 @@ def parts(model: Model, shapes: Sequence[Shape], up: str | None) -> Any:
     panels: list[Panel] = []
     for shape, answer in model.predictions(shapes, up):
         assert shape.geometry and shape.cloud
-        points = normalize(
-            shape.geometry.points[:, :3], shape.cloud.center, shape.cloud.radius, up or model.schema.up
-        )
+        points = normalize(shape.geometry.points[:, :3], shape.cloud.center, shape.cloud.radius, up or model.schema.up)
         truth = shape.geometry.labels
         if truth is not None:
             panels.append((f"{_title(shape)}: truth", points, part_colors(truth)))

@@ -22,10 +22,7 @@ def _groups(targets: list[str]) -> dict[str, list[Run]]:
         if study := find_study(target):
             record = read_json(study)
             for row in record["rows"]:
-                cells = {
-                    tuple(cell["runs"]): (cell, column)
-                    for cell, column in zip(row["cells"], record["columns"])
-                }
+                cells = {tuple(cell["runs"]): (cell, column) for cell, column in zip(row["cells"], record["columns"])}
                 for cell, column in cells.values():
                     groups[row["label"] + f", {column['title']}" * (len(cells) > 1)] += cell_runs(study, cell)
         elif not runs_under(Path(target)):
@@ -53,14 +50,10 @@ def curves(targets: list[str], metric: str | None) -> Any:
             by_epoch[row["epoch"]].append(row[metric] * scale)
         epochs = sorted(by_epoch)
         mean = np.array([np.mean(by_epoch[epoch]) for epoch in epochs])
-        deviation = np.array(
-            [np.std(values, ddof=len(values) > 1) for values in map(by_epoch.get, epochs) if values]
-        )
+        deviation = np.array([np.std(values, ddof=len(values) > 1) for values in map(by_epoch.get, epochs) if values])
         label += f" ({len(group)} runs)" * (len(group) > 1)
         (line,) = axes.plot(epochs, mean, label=label, marker="." if len(epochs) < 30 else None)
-        axes.fill_between(
-            epochs, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2, linewidth=0
-        )
+        axes.fill_between(epochs, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlabel="Epoch", ylabel=f"{SCORES[metric]} (%)" if metric in SCORES else metric)
     axes.grid(alpha=0.3)
     axes.legend()
@@ -85,9 +78,7 @@ def efficiency(name: str) -> Any:
             raise P2VError(f"{name} has no finished results for {column['title']} yet.")
         for label, points in lines.items():
             axes.errorbar(*100 * np.array(sorted(points)).T, label=label, marker="o", capsize=3)
-        axes.set(
-            title=column["title"], xlabel="Pre-training data (%)", ylabel=f"{SCORES.get(metric, metric)} (%)"
-        )
+        axes.set(title=column["title"], xlabel="Pre-training data (%)", ylabel=f"{SCORES.get(metric, metric)} (%)")
         axes.grid(alpha=0.3)
         axes.legend()
     return drawn
@@ -100,9 +91,7 @@ def confusion(classes: list[str], true: np.ndarray, predicted: np.ndarray) -> An
     side = min(3 + 0.22 * len(classes), 30)
     drawn = figure(side + 1, side)
     axes = drawn.subplots()
-    drawn.colorbar(
-        axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.7
-    )
+    drawn.colorbar(axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.7)
     for row, column in zip(*counts.nonzero()):
         color = "white" if shares[row, column] > 0.6 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", fontsize=7, color=color)

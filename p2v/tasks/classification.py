@@ -48,9 +48,7 @@ class Classification(Task):
     def score(self, shapes: Shapes, hardware: Hardware, votes: int = 1) -> Metrics:
         labels = torch.from_numpy(shapes.labels)
         correct, correct_by_votes = (labels == self.predicted(shapes, hardware, votes).T).double()
-        per_class = {
-            self.schema.classes[label]: correct[labels == label].mean().item() for label in labels.unique()
-        }
+        per_class = {self.schema.classes[label]: correct[labels == label].mean().item() for label in labels.unique()}
         return {
             "accuracy": correct.mean().item(),
             **({"voting_accuracy": correct_by_votes.mean().item()} if votes > 1 else {}),

@@ -49,9 +49,7 @@ class Point2Vec(MaskedPretext):
         predictions = self.predict(
             take(embeddings, order[..., : self.visible]).flatten(0, 1), take(positions, order).flatten(0, 1)
         )
-        return F.smooth_l1_loss(
-            widened(predictions), take(targets, order[..., self.visible :]).flatten(0, 1), beta=2.0
-        )
+        return F.smooth_l1_loss(widened(predictions), take(targets, order[..., self.visible :]).flatten(0, 1), beta=2.0)
 
     @torch.no_grad()
     def targets(self, embeddings: Tensor, positions: Tensor, first: int) -> Tensor:

@@ -129,9 +129,7 @@ class Segmentation(Task):
 
         ious, categories = self.over(shapes, hardware, iou, all_points=True).double(), shapes.labels.clip(0)
         names = self.schema.classes or ["all"]
-        per_class = {
-            names[label]: ious[categories == label].mean().item() for label in sorted(set(categories))
-        }
+        per_class = {names[label]: ious[categories == label].mean().item() for label in sorted(set(categories))}
         return {
             "instance_miou": ious.mean().item(),
             "class_miou": sum(per_class.values()) / len(per_class),

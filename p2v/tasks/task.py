@@ -40,9 +40,7 @@ class Task(nn.Module):
 
     def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
         """Scores on the test split. A `validation` score, if there is one, chooses the epoch to keep."""
-        metrics = (
-            self.score(data.test, hardware, self.settings.eval.votes if final else 1) if data.test else {}
-        )
+        metrics = self.score(data.test, hardware, self.settings.eval.votes if final else 1) if data.test else {}
         if data.val:
             metrics["validation"] = self.score(data.val, hardware)[self.headline]
         return metrics

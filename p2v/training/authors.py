@@ -101,6 +101,4 @@ def _task(weights: dict[str, Tensor]) -> tuple[str, Schema]:
         return "point2vec", Schema(up="y")
     outputs = len(weights.get("head.8.bias", ()))
     benchmark = {40: "modelnet40", 15: "scanobjectnn-pb_t50_rs", 55: "shapenet55"}.get(outputs)
-    return "classification", catalog.schema(benchmark) if benchmark else Schema(
-        [*map(str, range(outputs))], up="y"
-    )
+    return "classification", catalog.schema(benchmark) if benchmark else Schema([*map(str, range(outputs))], up="y")

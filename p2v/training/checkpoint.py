@@ -49,9 +49,7 @@ class Checkpoint:
 
     def slim(self) -> "Checkpoint":
         """Without what only training needs: optimiser, teacher and decoder."""
-        kept = {
-            k: v for k, v in self.weights.items() if self.settings.supervised or k.startswith("backbone.")
-        }
+        kept = {k: v for k, v in self.weights.items() if self.settings.supervised or k.startswith("backbone.")}
         return dataclasses.replace(self, weights=kept, training=None)
 
     def task(self) -> tasks.Task:
@@ -83,12 +81,8 @@ class Checkpoint:
                 content = torch.load(file, "cpu", weights_only=True)
             except Exception as error:
                 if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-                    raise P2VError(
-                        f"{path} names Python code, which p2v never runs. Save tensors only."
-                    ) from None
-                raise P2VError(
-                    f"{path} is cut short or is not a checkpoint. Copy or fetch it again."
-                ) from None
+                    raise P2VError(f"{path} names Python code, which p2v never runs. Save tensors only.") from None
+                raise P2VError(f"{path} is cut short or is not a checkpoint. Copy or fetch it again.") from None
         if isinstance(content, dict) and {"format_version", "weights"} <= content.keys():
             check_version(content.pop("format_version"), path)
             with blaming(path):

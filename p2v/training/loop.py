@@ -79,6 +79,8 @@ class Trainer:
                     status = self._log()
                 elif not self.hardware.cuda and self.done < log_every:  # a first sign of life
                     status = self._status(self._mean_loss())
+                if self.done % every == 0 or started > self.next_save:
+                    self.hardware.synchronize()  # so that queued work counts as training time
                 self.seconds += time.monotonic() - started
                 advance(size, status)
                 stop.check()
@@ -104,9 +106,7 @@ class Trainer:
         counters["loss_sum"].zero_()
         counters["good_steps"].zero_()
         rate = self.step.rate.item()
-        self._record(
-            {"loss": loss if math.isfinite(loss) else None, "learning_rate": rate, "skipped": skipped}
-        )
+        self._record({"loss": loss if math.isfinite(loss) else None, "learning_rate": rate, "skipped": skipped})
         return self._status(loss)
 
     def _record(self, row: Metrics) -> None:
@@ -149,9 +149,7 @@ class Trainer:
             }
             training |= self.step.state_dict()
         task = self.task
-        Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(
-            self.run.checkpoint
-        )
+        Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(self.run.checkpoint)
         pause = max(task.settings.machine.save_seconds, (time.monotonic() - started) / SAVING_SHARE)
         self.next_save = time.monotonic() + (pause if task.settings.machine.save_seconds else 0)
 
@@ -161,7 +159,5 @@ class Trainer:
             raise P2VError(f"{self.run.folder} has lost its results.json. Score its model with p2v eval.")
         self.task.load_state_dict(checkpoint.weights)
         self.step.load_state_dict(saved)
-        self.done, self.seconds, self.history, self.best = (
-            saved[k] for k in ("step", "seconds", "history", "best")
-        )
+        self.done, self.seconds, self.history, self.best = (saved[k] for k in ("step", "seconds", "history", "best"))
         notice(f"Resuming {self.run.folder} at step {self.done:,} of {self.total:,}.")

@@ -17,9 +17,7 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor
     grad_scale: Tensor | None = None
 
-    def __init__(
-        self, matrices: Iterable[Tensor], lr: Tensor, weight_decay: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, matrices: Iterable[Tensor], lr: Tensor, weight_decay: float, dtype: torch.dtype) -> None:
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for matrix in matrices:
             by_shape.setdefault(matrix.shape, []).append(matrix)

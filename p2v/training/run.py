@@ -15,9 +15,7 @@ RUNS = Path("runs")
 def identity(record: dict[str, Any]) -> dict[str, Any]:
     """What makes two runs the same. Data and parent count by content, so either may be moved."""
     flat = Settings().replace(record["settings"]).flat()
-    kept = {
-        key: value for key, value in flat.items() if key != "data.name" and not key.startswith("machine.")
-    }
+    kept = {key: value for key, value in flat.items() if key != "data.name" and not key.startswith("machine.")}
     return {
         **kept,
         "data": record["data"]["fingerprint"],

@@ -26,9 +26,7 @@ def learning_rate(train: Train, epoch: float) -> float:
     if epoch < train.warmup_epochs:
         height = epoch / train.warmup_epochs
     else:
-        height = (
-            1 + math.cos(math.pi * (epoch - train.warmup_epochs) / (train.epochs - train.warmup_epochs))
-        ) / 2
+        height = (1 + math.cos(math.pi * (epoch - train.warmup_epochs) / (train.epochs - train.warmup_epochs))) / 2
     lowest = min(LOWEST_LEARNING_RATE, train.learning_rate)
     return lowest + (train.learning_rate - lowest) * height
 
@@ -57,9 +55,7 @@ class Step:
             optimizers.append(Muon(matrices, self.rate, train.weight_decay, dtype))
             weights = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]
         self.fused = hardware.device.type != "mps"
-        adamw = torch.optim.AdamW(
-            weights, weight_decay=train.weight_decay, fused=self.fused, capturable=hardware.cuda
-        )
+        adamw = torch.optim.AdamW(weights, weight_decay=train.weight_decay, fused=self.fused, capturable=hardware.cuda)
         adamw.param_groups[0]["lr"] = self.rate
         return [*optimizers, adamw]
 
@@ -84,9 +80,7 @@ class Step:
             if distributed.size() > 1:  # the tokenizer's statistics need collectives
                 modules = [module for module in modules if isinstance(module, Block)]
             if first_time or self.compiled:
-                self.compiled: bool = compile_checked(
-                    modules, lambda: self._trial(batch), self.hardware.device
-                )
+                self.compiled: bool = compile_checked(modules, lambda: self._trial(batch), self.hardware.device)
         self.update: Any = self._update
         if distributed.size() > 1:
             # Buffers need no broadcast: every process computes the same global statistics.
@@ -110,9 +104,7 @@ class Step:
     def _pieces(self, batch: Batch) -> list[Batch]:
         clouds = len(batch["points"])
         passes = max(1, min(math.ceil(clouds / self.micro_batch), clouds // 2))  # BatchNorm needs two
-        return [
-            dict(zip(batch, piece)) for piece in zip(*(rows.tensor_split(passes) for rows in batch.values()))
-        ]
+        return [dict(zip(batch, piece)) for piece in zip(*(rows.tensor_split(passes) for rows in batch.values()))]
 
     def _gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm([w.grad for w in self.task.parameters() if w.grad is not None])
@@ -163,9 +155,7 @@ class Step:
         counters["loss_scale"].mul_(torch.where(bad, 0.5, 2**0.001)).clamp_(1, 2**24)
 
     def _mutable_tensors(self) -> list[Tensor]:
-        moments = [
-            t for optimizer in self.optimizers for state in optimizer.state.values() for t in state.values()
-        ]
+        moments = [t for optimizer in self.optimizers for state in optimizer.state.values() for t in state.values()]
         return [*self.task.parameters(), *self.task.buffers(), *moments, *self.counters.values()]
 
     def state_dict(self) -> dict[str, Any]:
