@@ -36,9 +36,9 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, P2VError):
         return str(error)
     if isinstance(error, OSError) and error.errno:
+        full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedies = {
-            errno.ENOSPC: "Free some space and repeat the command; finished work is kept.",
-            errno.EDQUOT: "Free some space and repeat the command; finished work is kept.",
+            **dict.fromkeys(full, "Free some space and repeat the command; finished work is kept."),
             errno.EACCES: "Check its permissions, or choose another place with --out or P2V_DATA.",
             errno.EROFS: "Choose another place with --out or P2V_DATA.",
         }

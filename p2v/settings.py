@@ -52,7 +52,6 @@ class Mask:
     strategy: Literal["random", "block"] = "random"
     ratio: float = within(0.65, 0, 1)
     count: int = within(1, 1, 64)  # masks per cloud
-    predicted: float = within(1.0, 0.01, 1)  # the share of masked patches that the loss covers
     shown_to_student: bool = False
 
 
@@ -182,8 +181,6 @@ class Settings:
             yield "mask.ratio", f"must mask some of the {self.model.patches} patches and leave some visible"
         if not self.decoder.depth and not (self.mask.shown_to_student and self.task == "point2vec"):
             yield "decoder.depth", "leaves nothing to predict with. Raise it, or extend data2vec-pc"
-        if self.mask.predicted < 1 and self.decoder.attends_to == "all":
-            yield "mask.predicted", 'needs decoder.attends_to="visible"'
 
 
 @functools.cache

@@ -45,7 +45,6 @@ class Point2Vec(MaskedPretext):
         targets = self.targets(embeddings, positions, first=0)
         order = masking_order(centers.repeat_interleave(mask.count, 0), mask.strategy)
         order = order.unflatten(0, (-1, mask.count))  # (B, masks, T)
-        order = order[..., : self.visible + max(1, round(mask.predicted * self.settings.masked_patches))]
         predictions = self.predict(
             take(embeddings, order[..., : self.visible]).flatten(0, 1), take(positions, order).flatten(0, 1)
         )

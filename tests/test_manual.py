@@ -1,0 +1,58 @@
+"""The manual's `sh` and `python` blocks, in order, with every recipe shrunk to a toy."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import lookalikes
+import pytest
+from helpers import ROOT, TOY_SETTINGS, p2v
+
+from p2v import recipe
+from p2v.data import download
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def toy_world(shapes, monkeypatch):
+    real = recipe.load
+
+    def load(name, children=()):
+        loaded = real(name, children)
+        return loaded if children else loaded.replace(TOY_SETTINGS).resized(1)
+
+    def fetch(name):
+        return Path("data")
+
+    monkeypatch.setattr(recipe, "load", load)
+    monkeypatch.setattr(download, "fetch", fetch)
+    monkeypatch.setattr("p2v.cli.data._agree", lambda *_: None)
+    lookalikes.everything(Path("data"))
+    lookalikes.fewshot(Path("data"), way=10, shot=10, folds=1)
+    for folder in shapes.glob("*/*"):
+        shutil.copytree(folder, Path("parts", folder.name, folder.parent.name))
+    for split in ("train", "test"):
+        shutil.copytree(shapes / split / "airplane", Path("cars", split))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_examples_run(page, toy_world):
+    namespace, ran = {}, 0
+    for language, text in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(text, namespace)
+        elif language == "toml":
+            Path(text.split()[1]).write_text(text)  # its first line is a comment with its name
+        for words in (shlex.split(line, comments=True) for line in text.splitlines() if line.startswith("p2v ")):
+            p2v(*words[1:], *["--folds", 1] * (words[1] == "fewshot"), *["--seeds", 1] * (words[1] == "ablate"))
+            ran += 1
+    assert ran
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
