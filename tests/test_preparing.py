@@ -127,6 +127,13 @@ def test_a_data_folder_of_the_authors_is_ready_in_one_command():
     assert all(store.schema.up == "y" and not store.schema.benchmark for store in found.values())
 
 
+def test_own_classes_in_modelnets_layout_are_own_data():
+    lookalikes.modelnet40(Path("mine"))
+    lookalikes.write("mine/modelnet40_ply_hdf5_2048/shape_names.txt", "nut\nbolt\nwasher\n")
+    (store,) = prepare(Path("mine"), {})
+    assert (store.name, store.schema.classes, store.schema.up) == ("mine", ["nut", "bolt", "washer"], None)
+
+
 def test_only_the_published_sizes_count_as_the_benchmark(monkeypatch):
     lookalikes.modelnet40(Path("first"))
     assert open_data("first").name == "first"  # passing it to --data claims no name
@@ -220,7 +227,7 @@ def test_two_commands_prepare_the_same_data_once(many):
 def test_a_damaged_store_is_rebuilt_and_a_newer_one_refused():
     fill(["."])
     p2v("data", "preprocess", "mine", "--name", "scans")
-    path = Path("prepared/scans.h5")
+    path = Path("prepared/stores/scans.h5")
     with h5py.File(path, "r+") as file:
         file.attrs["format_version"] = 99
     assert "Upgrade p2v" in refusal("pretrain", "small", "--data", "scans")

@@ -51,7 +51,9 @@ def test_imports_point_downward_and_only_the_command_line_prints():
 
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "p2v", "--help"]
-    imported = {line.split()[-1] for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()}
+    imported = {
+        line.split()[-1] for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
     assert "typer" in imported and not {"torch", "numpy", "h5py"} & imported
 
 

@@ -69,7 +69,7 @@ class _Sketch:
         facing = points @ self.random.normal(size=3)
         weights *= np.where(facing > np.quantile(facing, self.between(0.8, 1)), 1e-3, 1)
         chosen = self.random.choice(len(points), count, p=weights / weights.sum())
-        cos, sin = np.cos(heading := self.between(-0.8, 0.8)), np.sin(heading)
+        cos, sin = np.cos(heading := self.between(0, 2 * np.pi)), np.sin(heading)
         points = points[chosen] @ np.array([[cos, 0, -sin], [0, 1, 0], [sin, 0, cos]])
         points += self.random.normal(0, self.between(0.004, 0.012) * np.ptp(points, axis=0).max(), points.shape)
         return np.column_stack([points, parts[chosen]]).astype(np.float32)

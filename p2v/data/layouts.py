@@ -48,7 +48,9 @@ def _modelnet_hdf5(index: Index) -> Iterator[Source]:
             splits |= {Path(line).name: split for line in (_lines(listed) if listed.exists() else [])}
         names = folder / "shape_names.txt"
         items = [Item(folder / name, name, split) for name, split in splits.items()]
-        yield _benchmark("modelnet40", items, _lines(names) if names.exists() else None)
+        classes = _lines(names) if names.exists() else []
+        is_modelnet = set(classes) <= set(catalog.labels("modelnet40")["classes"])
+        yield _benchmark("modelnet40", items, classes) if is_modelnet else Source(items, classes=classes)
 
 
 def _modelnet_resampled(index: Index) -> Iterator[Source]:

@@ -13,21 +13,23 @@ from p2v.data.building import build
 from p2v.data.cloud import MIN_POINTS
 from p2v.data.folders import Source, own_data
 from p2v.data.layouts import recognise
-from p2v.data.reading import Options, holds_shapes, walk
+from p2v.data.reading import SUFFIXES, Options, holds_shapes, walk
 from p2v.data.store import POOL, Provenance, Schema, Store, data_home, is_store
 from p2v.errors import P2VError, nearest
 from p2v.files import FORMAT_VERSION, digest, locked
 from p2v.progress import notice
 
+_CONTENT = (*SUFFIXES, *archives.SUFFIXES, ".pkl", ".dat")  # other files may change freely
+
 
 def store_path(name: str) -> Path:
-    return data_home() / f"{name}.h5"
+    return data_home() / "stores" / f"{name}.h5"
 
 
 def stores() -> list[Store]:
     """The readable ones, newest first."""
     found = []
-    for path in sorted(data_home().glob("*.h5"), key=lambda path: -path.stat().st_mtime_ns):
+    for path in sorted((data_home() / "stores").glob("*.h5"), key=lambda path: -path.stat().st_mtime_ns):
         with suppress(P2VError):
             found.append(Store(path))
     return found
@@ -138,7 +140,7 @@ def _files(source: Path) -> list[Path]:
 def _signature(files: list[Path]) -> str:
     hashed = hashlib.sha256()
     for path in files:
-        if path.suffix.lower() not in (".json", ".jsonl", ".pt", ".md", ".png") or "file_list" in path.name:
+        if len(files) == 1 or path.suffix.lower() in _CONTENT or "file_list" in path.name:
             with suppress(OSError):
                 stat = path.stat()
                 hashed.update(os.fsencode(f"{path} {stat.st_size} {stat.st_mtime_ns}"))
@@ -215,6 +217,7 @@ def _build(found: Source, provenance: Provenance, name: str | None, explicit: bo
     name = name or (own[0].name if own else _free_name(provenance))
     if own and own[0].name != name and own[0].path != path:
         own[0].path.unlink()  # an outdated store of the same source
+    store_path(name).parent.mkdir(exist_ok=True)
     return Store(path.replace(store_path(name)))
 
 

@@ -52,8 +52,8 @@ class Features(Task):
         states = self.over(data.train.at_most(HEALTH_SHAPES), hardware, watch)
         for name, state in zip(("token", "target"), states.unbind(1)):
             metrics[f"{name}_spread"], metrics[f"{name}_rank"] = spread_and_rank(state)
-        train = data.train[data.train.labels >= 0].at_most(PROBE_SHAPES)
-        test = data.test[data.test.labels >= 0].at_most(PROBE_SHAPES // 3)
+        train = data.train[data.train.labels >= 0].at_most(PROBE_SHAPES if final else PROBE_SHAPES // 6)
+        test = data.test[data.test.labels >= 0].at_most(PROBE_SHAPES // (3 if final else 12))
         if len(data.schema.classes) > 1 and train and test:
             predicted = linear_probe(features(train), torch.from_numpy(train.labels), features(test))
             metrics |= {
