@@ -32,6 +32,8 @@ def find(name: str, beside: Path | None = None) -> Path:
         # A user's small.toml may extend the shipped "small".
         if path.is_file() and (path.resolve() != beside or path == shipped):
             return path.resolve()
+    if not beside and Path(name).is_dir():
+        raise P2VError(f"{name} is a folder, not a recipe. Name a recipe, and pass the folder to --data.")
     where = f"{beside}: " if beside else ""
     raise P2VError(f"{where}no recipe {name}. The nearest shipped one is {nearest(stem, shipped_names())}.")
 

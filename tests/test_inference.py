@@ -71,6 +71,8 @@ def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
     p2v(*command, "--out", "unknown")
     assert "no stated up axis" in refusal("predict", "unknown", shapes, "--up", "z")
     p2v(*command, "--out", "z-up", "--up", "z")
+    other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up"]
+    assert "--up z" in refusal(*other)
     assert p2v_json("predict", "z-up", shapes / "test") == p2v_json("predict", "z-up", shapes / "test", "--up", "z")
 
 
@@ -102,6 +104,7 @@ def test_embed_search_and_duplicates(trained, shapes):
         "similarity": pytest.approx(1),
     }
     (pair,) = p2v_json("search", "parts/all.npz", "--duplicates", "--threshold", 0.99999)
+    assert p2v_json("search", "parts/all.npz", "--duplicates")[0] == pair
     assert {pair["file"], pair["match"]} == {"parts/zz.xyz", "parts/mug/mug_000.npy"}
     p2v("export", "model", "--out", "slim.pt")
     shutil.copy(trained / "classifier/checkpoint.pt", "model")

@@ -206,6 +206,12 @@ def test_one_mesh_in_any_format_gives_one_cloud(name):
     np.testing.assert_array_equal(shape.cloud.points, expected.points)
 
 
+def test_a_mesh_saved_in_other_units_and_single_precision_gives_the_same_cloud():
+    tilted = CORNERS + np.random.default_rng(0).normal(0, 1e-4, CORNERS.shape)
+    first, second = (clean(Geometry(v, TRIANGLES), None, 4096) for v in (tilted, (tilted * 25.4).astype(np.float32)))
+    np.testing.assert_allclose(first.points, second.points, atol=1e-5)
+
+
 def test_meshes_are_sampled_by_area():
     box = clean(Geometry(CORNERS, TRIANGLES), None, 4096)
     points = box.points * box.radius + box.center

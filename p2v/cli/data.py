@@ -33,7 +33,11 @@ def list_data() -> None:
     prepared, rows = {store.name: store for store in stores()}, []
     for name, entry in catalog.entries().items():
         store = prepared.pop(name, None)
-        state = "ready" if store or (name in catalog.content()["models"] and catalog.model_path(name).exists()) else ""
+        state = (
+            "ready"
+            if store or (name in catalog.content()["models"] and catalog.model_path(name).exists())
+            else "absent"
+        )
         state += " *" if store and not store.schema.benchmark and "sizes" in entry else ""
         rows.append([name, entry["about"], f"{entry['megabytes']:,} MB", entry["terms"], state])
     notes = [f"{name}: {terms['text']}" for name, terms in catalog.content()["terms"].items()]

@@ -54,7 +54,8 @@ def ablate(
             [str(number), stage.title, stage.settings.data.name, state]
             for number, (stage, state) in enumerate(zip(plan.stages, plan.states()), 1)
         ]
-        return display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows), form)
+        notes = [f"Get the data with: {plan.download_command()}"] if plan.download_command() else []
+        return display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows, notes), form)
     if data:
         o.open_store(data, "", up)
     with o.machine(device, precision) as hardware:
@@ -67,7 +68,7 @@ def ablate(
 def report(
     targets: Annotated[
         list[str] | None,
-        Argument(metavar="[RUN...]", help="Runs, folders of runs, or studies. Default: runs/."),
+        Argument(metavar="RUN...", help="Runs, folders of runs, or studies. Default: runs/."),
     ] = None,
     form: Form = "terminal",
 ) -> None:

@@ -12,8 +12,10 @@ from p2v.errors import P2VError
 if TYPE_CHECKING:
     from p2v.settings import Settings
 
-RECIPE_HELP = "A TOML file, or a shipped recipe's name."
-OptionalRecipe = Annotated[str | None, Argument(metavar="[RECIPE]", help=RECIPE_HELP, show_default=False)]
+RECIPE_HELP = "A TOML file, or a shipped recipe such as {}."
+OptionalRecipe = Annotated[
+    str | None, Argument(metavar="RECIPE", help=RECIPE_HELP.format("small-classification"), show_default=False)
+]
 Start = Annotated[str | None, Option(metavar="MODEL", help="The pre-trained model to start from.")]
 Scratch = Annotated[bool, Option("--scratch", help="Start from random weights.")]
 TaskName = Literal["modelnet40", "scanobjectnn", "shapenetpart", "classification", "segmentation"]
@@ -21,7 +23,7 @@ TASKS = "modelnet40, scanobjectnn, shapenetpart or, for your own data, classific
 
 
 def pretrain(
-    recipe_name: Annotated[str, Argument(metavar="RECIPE", help=RECIPE_HELP)],
+    recipe_name: Annotated[str, Argument(metavar="RECIPE", help=RECIPE_HELP.format("small, small-fast or point2vec"))],
     data: o.Data = None,
     up: o.Up = None,
     out: o.Out = None,
@@ -162,6 +164,10 @@ def _finetunings(
     from p2v.experiments.study import finetuning_name
 
     parent: Parent | None = Parent.named(checkpoint) if checkpoint else None if scratch else default_parent()
+    if parent and store.schema.up is None and (axis := parent.checkpoint.schema.up):
+        if axis != "y":
+            raise P2VError(f"{parent.name} was trained on {axis}-up files. Say how these stand, as in: --up {axis}")
+        display.say("Up axis: unknown, so the files are taken to be y-up like the checkpoint's. If not, pass --up.")
     settings = starting_from(settings, parent.checkpoint.settings if parent else None, given)
     name = finetuning_name(recipe.name_of(path), settings) + "-scratch" * scratch
     return [
@@ -189,7 +195,7 @@ def _run(
     if as_json:
         display.say(remark) if remark else None
         return display.write_json(scores)
-    table = scores_table(str(runs[0].folder) + f" and {len(runs) - 1} more" * (len(runs) > 1), scores)
+    table = scores_table(f"Saved in {runs[0].folder}" + f" and {len(runs) - 1} more" * (len(runs) > 1), scores)
     table.notes += [remark] * bool(remark)
     display.show(table)
 
@@ -218,6 +224,4 @@ def evaluate(
     if as_json:
         return display.write_json(scores)
     shown = {key: value for key, value in scores.items() if key != "accuracy" or "probe_accuracy" not in scores}
-    table = scores_table(f"{model} on {store.name}", shown)
-    table.notes[:0] = [f"{scores['correct']:,} of {scores['count']:,} correct."] if "correct" in scores else []
-    display.show(table)
+    display.show(scores_table(f"{model} on {store.name}", shown))

@@ -124,16 +124,17 @@ def embed(
         raise P2VError(f"{out} exists and was not written by p2v embed. Choose another name.")
     inputs.items = [item for item in inputs.items if item.path.suffix != ".npz" or not is_collection(item.path)]
     model = o.open_model(model_name, device, precision, up)
+    verb = "Replaced" if out.exists() else "Wrote"
     count = write_collection(out, model, inputs.shapes(model, up, originals=level == "point"), level, up)
-    inputs.finish([], Table(f"Wrote {out}, with {count:,} shape{'s' * (count != 1)}.", [], []), False, False)
+    inputs.finish([], Table(f"{verb} {out}, with {count:,} shape{'s' * (count != 1)}.", [], []), False, False)
 
 
 def search(
     collection_path: Annotated[Path, Argument(metavar="FILE.npz", help="A collection from `p2v embed`.")],
-    paths: Annotated[list[Path] | None, Argument(metavar="[PATH...]", help="The shapes to look for.")] = None,
+    paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="The shapes to look for.")] = None,
     top: Annotated[int, Option(metavar="K", min=1, help="Matches per query.")] = 5,
     duplicates: Annotated[bool, Option("--duplicates", help="List near-duplicates within the collection.")] = False,
-    threshold: Annotated[float, Option(metavar="S", min=-1, max=1, help="The similarity of a near-duplicate.")] = 0.995,
+    threshold: Annotated[float | None, Option(metavar="S", help="The least similarity of a near-duplicate.")] = None,
     model_name: Annotated[str | None, Option("--model", metavar="MODEL", help="The model, if it has moved.")] = None,
     up: o.Up = None,
     device: o.Device = None,
@@ -153,12 +154,13 @@ def search(
 
     collection = Collection(collection_path)
     if duplicates:
+        threshold = collection.duplicate_threshold() if threshold is None else threshold
         pairs = collection.duplicates(threshold)
         if as_json:
             return display.write_json([dict(zip(("file", "match", "similarity"), pair)) for pair in pairs])
         rows = [[first, second, f"{similarity:.4f}"] for first, second, similarity in pairs]
         table = Table(
-            f"Near-duplicates at similarity {threshold} or more: {len(rows):,}",
+            f"Near-duplicates at similarity {threshold:.5f} or more: {len(rows):,}",
             ["file", "match", "similarity"],
             rows,
         )
@@ -207,6 +209,7 @@ def export(
     if out.suffix.lower() == ".onnx":
         from p2v.inference.export import export_onnx
 
+        display.say("Exporting. This can take a minute.")
         with track("Exporting", None, ""):
             export_onnx(model, out)
     else:

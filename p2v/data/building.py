@@ -78,8 +78,12 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
     classes, labels = _classes(shapes, source)
     sizes, keys = (np.array([shape[column] for shape in shapes]) for column in ("size", "key"))
     parts, class_parts = _parts(shapes, labels, classes, source)
+    if options.labels and not parts:
+        raise P2VError(
+            f"No file has a label per point in {options.labels}. For a label per file, use a folder per class."
+        )
     splits, drawn = _splits([shape["split"] for shape in shapes], labels, keys, len(classes) > 1 or bool(parts))
-    notes = _notes(shapes, splits, keys, drawn)
+    notes = source.notes + _notes(shapes, splits, keys, drawn)
     benchmark = source.layout if source.layout and _is_complete(source, splits, sizes, notes) else None
     schema = Schema(classes, parts, class_parts, options.up, options.pool, benchmark)
     target = scratch / "store.h5"

@@ -47,14 +47,18 @@ def clean(geometry: Geometry, up: str | None, pool: int, keep_all: bool = False)
     dropped: Counter[str] = Counter()
     if up in ("x", "z"):  # turn first, so that the canonical order is that of the upright cloud
         points = points[:, TO_Y_UP[up][0]] * TO_Y_UP[up][1]
-    if geometry.faces is not None and len(geometry.faces):
+    is_mesh = geometry.faces is not None and len(geometry.faces) > 0
+    if is_mesh:
+        assert geometry.faces is not None
         points, nearest_vertex = sample_surface(points, geometry.faces, pool)
         labels = None if labels is None else labels[nearest_vertex]
     columns = np.ascontiguousarray(points.T)  # NumPy is far faster along long rows
     finite = np.flatnonzero(np.isfinite(columns).all(0))
     dropped["not finite"] = len(points) - len(finite)
-    order, first = _sorted(columns[:, finite] if dropped["not finite"] else columns)
-    kept = finite[order[first]]
+    kept = finite  # a mesh's samples already have a canonical order, which rounding upsets less than sorting
+    if not is_mesh:
+        order, first = _sorted(columns[:, finite] if dropped["not finite"] else columns)
+        kept = finite[order[first]]
     dropped["repeated"] = len(finite) - len(kept)
     _check_count(len(kept), len(points), len(finite))
     columns = columns.take(kept, axis=1)

@@ -8,6 +8,7 @@ from p2v.data import catalog
 from p2v.data.reading import SUFFIXES, Item, holds_shapes
 from p2v.errors import P2VError
 
+CAD_SUFFIXES = (".step", ".stp", ".iges", ".igs", ".sldprt", ".3mf")
 SPLITS = {
     "train": "train",
     "training": "train",
@@ -29,12 +30,15 @@ class Source:
     up: str | None = None
     published: bool = False  # a benchmark's own points, which are not cleaned
     labels: str | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def own_data(files: list[Path], root: Path, shown: Path) -> Source:
+    cad = sum(path.suffix.lower() in CAD_SUFFIXES for path in files)
+    notes = [f"CAD files such as STEP are not read ({cad:,} here); export them as STL."] * bool(cad)
     files = [path for path in files if holds_shapes(path)]
     if not files:
-        raise P2VError(f"{shown} has no point clouds or meshes. p2v reads {' '.join(SUFFIXES)}")
+        raise P2VError(" ".join([f"{shown} has no point clouds or meshes.", *notes, "p2v reads", *SUFFIXES]))
     places = [path.parts[len(root.parts) : -1] for path in files]
     groups = [[name for name in place if name.lower() not in SPLITS] for place in places]
     # A folder that holds everything, such as an archive's top folder, is no class.
@@ -54,7 +58,7 @@ def own_data(files: list[Path], root: Path, shown: Path) -> Source:
         )
         for path, place, label in zip(files, places, labels)
     ]
-    return _as_modelnet(items) or Source(items)
+    return _as_modelnet(items) or Source(items, notes=notes)
 
 
 def _others(files: list[Path]) -> bool:

@@ -98,13 +98,18 @@ class Plan:
             states.append("to do" if run is None else "finished" if run.finished else "started")
         return states
 
+    def download_command(self) -> str:
+        """Empty if every benchmark that the study needs is ready."""
+        names = dict.fromkeys(planned.settings.data.name for planned in self.stages)
+        missing = [name for name in names if name in catalog.entries() and not ready(name)]
+        gigabytes = sum(catalog.entries()[name]["megabytes"] for name in missing) / 1000
+        return f"p2v data download {' '.join(missing)}  # {gigabytes:.1f} GB" if missing else ""
+
     def check_data(self) -> None:
         """Now, rather than after a day of pre-training."""
-        names = list(dict.fromkeys(planned.settings.data.name for planned in self.stages))
-        if missing := [name for name in names if name in catalog.entries() and not ready(name)]:
+        if command := self.download_command():
             raise P2VError(
-                "This study needs data that is not prepared yet. Get it with:\n"
-                f"  p2v data download {' '.join(missing)}\n"
+                f"This study needs data that is not prepared yet. Get it with:\n  {command}\n"
                 "or run it on your own: --small --data FOLDER"
             )
         for planned in self.stages:

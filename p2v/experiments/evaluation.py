@@ -18,7 +18,7 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
     if (schema.up is None) != (store.schema.up is None) and (schema.up or store.schema.up) != "y":
         raise P2VError(
             f"The model's training data had up axis {schema.up or 'unknown'}, and {store.name} has "
-            f"{store.schema.up or 'unknown'}, so they may not stand alike. Give both the same --up."
+            f"{store.schema.up or 'unknown'}, so they may not stand alike. Train it again with the same --up."
         )
     if "test" in store.splits and not store.provenance.split_is_drawn:
         shapes = split(store, "test")
@@ -26,7 +26,7 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
         shapes = split(store, *store.splits)
         seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
         total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
-        notice(f"{store.name} has no test split. Scoring the {len(shapes):,} of {total:,} shapes not trained on.")
+        notice(f"Scoring every shape that the model did not train on: {len(shapes):,} of {total:,}.")
     shapes = usable(shapes, task)
     if not shapes:
         raise P2VError(f"{store.name} has no labelled shapes that the model did not train on.")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from p2v.errors import P2VError
-from p2v.experiments.study import paper_figures
+from p2v.experiments.study import PAPER_STUDIES, paper_figures
 from p2v.experiments.summary import SCORES, percent, summarize
 from p2v.files import read_json
 from p2v.tables import Table
@@ -12,7 +12,7 @@ from p2v.tasks.health import describe
 from p2v.training.run import RUNS, Run, runs_under
 
 BEST_ON_TEST = "Best on test is the paper's protocol: the test split chooses the epoch, which flatters."
-NOT_COMPARABLE = "Not comparable with the paper: the data or the settings differ from its."
+NOT_COMPARABLE = "Not comparable with the paper: it used other data or settings."
 
 
 def outcome(runs: list[Run]) -> dict[str, Any]:
@@ -31,7 +31,9 @@ def scores_table(title: str, scores: dict[str, Any]) -> Table:
         blank = [""] * (len(shown) - 1)
         rows += [[f"  {name}", percent(scores["per_class"], name), *blank] for name in scores["per_class"]]
     notes = []
-    if "count" in scores:
+    if "correct" in scores and "runs" not in scores:
+        notes.append(f"In percent; {scores['correct']:,} of {scores['count']:,} correct.")
+    elif "count" in scores:
         runs = len(scores.get("runs", ()))
         spread = f", as mean ± deviation over {runs} runs" if runs > 1 else ""
         when = {True: ", at the epoch that validation chose", False: ", after the last epoch"}
@@ -117,6 +119,8 @@ def tables(targets: list[str]) -> list[Table]:
             runs += found
         elif variants := sorted(RUNS.glob(f"studies/{Path(target).name}-*.json")):
             studies += variants
+        elif target in PAPER_STUDIES:
+            raise P2VError(f"{target} has not run yet. Run it with: p2v ablate {target}")
         else:
             raise P2VError(f"There are no results in {target}. Train something first, as in: p2v demo")
     return [*map(study_table, studies), *([runs_table(runs)] if runs else [])]

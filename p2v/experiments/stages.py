@@ -44,12 +44,14 @@ class Parent:
 
 def default_parent() -> Parent:
     """The finished run of the point2vec recipe: the paper's own if there is one, else the newest."""
-    runs = [run for run in runs_under(RUNS) if run.finished and run.record()["name"] == "point2vec"]
+    records = {run: run.record() for run in runs_under(RUNS) if run.finished}
+    runs = [run for run, record in records.items() if record["name"] == "point2vec"]
     if not runs:
+        backbones = [run.folder for run, record in records.items() if record["settings"]["task"] == "point2vec"]
         raise P2VError(
             f"There is no finished run of recipes/point2vec.toml under {RUNS}/. Choose where to start:\n"
+            f"  --checkpoint {next(iter(backbones), 'runs/NAME')!s:20} your own, from: p2v pretrain RECIPE\n"
             "  --checkpoint point2vec-shapenet   the authors' released weights (a download)\n"
-            "  --checkpoint runs/NAME            your own, from: p2v pretrain RECIPE\n"
             "  --scratch                         random weights"
         )
     paper = recipe.load("recipes/point2vec").flat()

@@ -15,6 +15,8 @@ from p2v.inference.model import Model
 from p2v.models.backbone import pool
 from p2v.progress import track
 
+DUPLICATE_SHARE = 0.04
+
 
 def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: str, up: str | None) -> int:
     """The number of shapes written. Vectors wait on disk, since NPY needs their number first."""
@@ -67,7 +69,7 @@ class Collection:
                 self.model, self.fingerprint, self.up = (str(arrays[key]) for key in ("model", "fingerprint", "up"))
                 self.files: list[str] = arrays["files"].tolist()
                 embeddings = arrays["embeddings"] if level == "shape" else None
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        except (ValueError, KeyError, TypeError, EOFError, IsADirectoryError, zipfile.BadZipFile):
             raise P2VError(f"{path} is damaged or is not a collection. Make one with: p2v embed") from None
         check_version(version, path)
         if embeddings is None:
@@ -89,6 +91,11 @@ class Collection:
             best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
             best = best[np.lexsort((best, -similarities[best]))]
             yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]
+
+    def duplicate_threshold(self) -> float:
+        """Models differ in how close they put all shapes, so "near" is a share of the mean distance."""
+        mean_distance = 1 - float(np.square(self.vectors.mean(0, dtype=np.float64)).sum())
+        return 1 - max(DUPLICATE_SHARE * mean_distance, 1e-5)
 
     def duplicates(self, threshold: float) -> list[tuple[str, str, float]]:
         """Each shape with the most similar one before it, so that n copies give n - 1 pairs."""

@@ -205,7 +205,7 @@ class Model:
         if not self.settings.supervised:
             raise P2VError(
                 f"{self.name} is a pre-trained backbone: it can embed and search, but knows no labels. To predict, "
-                f"fine-tune it:\n  p2v finetune --task classification --data FOLDER --checkpoint {self.name}"
+                f"fine-tune it:\n  p2v finetune small-classification --data FOLDER --checkpoint {self.name}"
             )
         if category is not None and not (isinstance(self.task, SegmentationTask) and self.classes):
             raise P2VError(f"{self.name} is not a segmenter with categories. Leave out the category.")

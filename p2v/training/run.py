@@ -59,7 +59,7 @@ class Run:
         if not self.exists:
             return None if self.is_free else f"{self.folder} holds other files"
         theirs, ours = identity(self.record()), identity(record)
-        words = {"data": "the data has changed", "parent": "it started from other weights"}
+        words = {"data": "the data has changed, or its --up", "parent": "it started from other weights"}
         differences = [
             words.get(key, f"{key} is {theirs[key]}, not {value}")
             for key, value in ours.items()
