@@ -104,5 +104,5 @@ def test_real_layouts(shared):
         "shapenetpart": {"train": 2, "test": 2},
         "shapenetcore": {"train": 6},
     }
-    assert "also occur in train" in " ".join(found["shapenetpart"].provenance.notes)
+    assert "also occur in test, as published" in " ".join(found["shapenetpart"].provenance.notes)
     assert "212e0563" in p2v("data", "preprocess", shared / "data/layouts", status=3).stderr

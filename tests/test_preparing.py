@@ -56,7 +56,7 @@ def test_own_layouts(folders, classes, splits):
     assert (store.schema.classes, sizes(store), store.provenance.skipped) == (classes, splits, [])
 
 
-def test_identical_shapes_are_never_split_by_us_and_are_reported_otherwise():
+def test_identical_shapes_never_end_up_on_both_sides_of_a_split():
     fill(["a", "b"], 10)
     for number in range(10):
         save(f"mine/a/copy{number}.npy", cloud(number=number)[::-1] * 25.4 + 7)
@@ -65,6 +65,9 @@ def test_identical_shapes_are_never_split_by_us_and_are_reported_otherwise():
     assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
     save("mine/a/test/again.npy", cloud(number=3))
     assert "a/test/again.npy is identical to a/3.npy" in p2v("data", "preprocess", "mine").stderr
+    store = open_data("mine")
+    assert sizes(store) == {"train": 28, "test": 1}
+    assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
 
 
 def test_one_broken_file_is_named_and_the_result_says_incomplete():

@@ -83,7 +83,7 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
             f"No file has a label per point in {options.labels}. For a label per file, use a folder per class."
         )
     splits, drawn = _splits([shape["split"] for shape in shapes], labels, keys, len(classes) > 1 or bool(parts))
-    notes = source.notes + _notes(shapes, splits, keys, drawn)
+    notes = source.notes + _notes(shapes, splits, drawn) + _separate(shapes, splits, keys, source.published)
     benchmark = source.layout if source.layout and _is_complete(source, splits, sizes, notes) else None
     schema = Schema(classes, parts, class_parts, options.up, options.pool, benchmark)
     target = scratch / "store.h5"
@@ -162,22 +162,35 @@ def _splits(
     return {name: np.flatnonzero(names == name) for name in sorted(set(names))}, drawn
 
 
-def _notes(shapes: list[dict[str, Any]], splits: dict[str, np.ndarray], keys: np.ndarray, drawn: bool) -> list[str]:
+def _notes(shapes: list[dict[str, Any]], splits: dict[str, np.ndarray], drawn: bool) -> list[str]:
     dropped: Counter[str] = Counter()
     for shape in shapes:
         dropped.update(shape["dropped"])
     notes = [f"Points dropped: {', '.join(f'{n:,} {why}' for why, n in dropped.items())}."] if dropped else []
     if drawn and "test" in splits:
         notes.append(f"No test split was given, so {len(splits['test']):,} shapes are held out, evenly by class.")
+    return notes
+
+
+def _separate(
+    shapes: list[dict[str, Any]], splits: dict[str, np.ndarray], keys: np.ndarray, published: bool
+) -> list[str]:
+    """Leave a shape only in the last split that has it, and say so. A benchmark stays as published."""
+    notes = []
     for first, second in (("train", "val"), ("train", "test"), ("val", "test")):
-        if first in splits and second in splits:
-            twins = splits[second][np.isin(keys[splits[second]], keys[splits[first]])]
-            if len(twins):
-                twin = splits[first][keys[splits[first]] == keys[twins[0]]][0]
-                notes.append(
-                    f"{len(twins):,} of the {second} shapes also occur in {first}, which flatters scores: "
-                    f"{shapes[twins[0]]['name']} is identical to {shapes[twin]['name']}."
-                )
+        if first not in splits or second not in splits:
+            continue
+        leaked = np.isin(keys[splits[first]], keys[splits[second]])
+        if leaked.any():
+            one = splits[first][leaked][0]
+            twin = splits[second][keys[splits[second]] == keys[one]][0]
+            outcome = "as published" if published else f"so they are left out of {first}"
+            notes.append(
+                f"{leaked.sum():,} of the {first} shapes also occur in {second}, {outcome}: "
+                f"{shapes[twin]['name']} is identical to {shapes[one]['name']}."
+            )
+            if not published:
+                splits[first] = splits[first][~leaked]
     return notes
 
 

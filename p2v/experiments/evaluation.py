@@ -12,7 +12,7 @@ from p2v.training.checkpoint import Checkpoint
 
 
 def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
-    """The data's test split or, if it came without one, every shape that the model did not train on."""
+    """The data's test split or, if it came without one, every shape. Never those that the model trained on."""
     task, schema = checkpoint.settings.task, checkpoint.schema
     check_labels(store, task, classes_needed=1)
     if (schema.up is None) != (store.schema.up is None) and (schema.up or store.schema.up) != "y":
@@ -20,12 +20,11 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
             f"The model's training data had up axis {schema.up or 'unknown'}, and {store.name} has "
             f"{store.schema.up or 'unknown'}, so they may not stand alike. Train it again with the same --up."
         )
-    if "test" in store.splits and not store.provenance.split_is_drawn:
-        shapes = split(store, "test")
-    else:
-        shapes = split(store, *store.splits)
-        seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
-        total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
+    has_split = "test" in store.splits and not store.provenance.split_is_drawn
+    shapes = split(store, *(["test"] if has_split else store.splits))
+    seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
+    total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
+    if not has_split or len(shapes) < total:
         notice(f"Scoring every shape that the model did not train on: {len(shapes):,} of {total:,}.")
     shapes = usable(shapes, task)
     if not shapes:
