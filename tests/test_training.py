@@ -23,6 +23,9 @@ from helpers import (
 )
 
 from p2v import recipe, tasks
+from p2v.data.prepare import open_data
+from p2v.data.splits import split
+from p2v.data.store import Store
 from p2v.files import locked
 from p2v.hardware import Hardware
 from p2v.training.muon import Muon
@@ -213,6 +216,15 @@ def test_validation_chooses_the_epoch_and_its_weights(shapes):
     assert (scores["epoch"], scores["accuracy"]) == (chosen["epoch"], chosen["accuracy"])
     assert scores["best_on_test"]["accuracy"] == max(row["accuracy"] for row in rows)
     assert p2v_json("eval", scores["runs"][0], "--data", "three")["accuracy"] == scores["accuracy"]
+
+
+def test_scoring_again_reads_nothing_and_sees_the_same_points(shapes, monkeypatch):
+    test, cpu = split(open_data(str(shapes)), "test"), Hardware.choose("cpu", "fp32")
+    task = tasks.build(toy_settings("modelnet40"), test.store.schema)
+    fresh = task.over(test, cpu, task.probabilities)
+    assert torch.equal(task.over(test, cpu, task.probabilities, "sample"), fresh)
+    monkeypatch.delattr(Store, "cloud")
+    assert torch.equal(task.over(test, cpu, task.probabilities, "sample"), fresh)
 
 
 def test_schedule():

@@ -51,10 +51,8 @@ class Job:
         return 6 if self.hardware.cuda else 1  # on CUDA, past compiling and capturing
 
     def workload(self) -> Callable[[], object]:
-        size, settings = (
-            (self.batch_size, self.stored_points),
-            self.settings.replace({"train.frozen_epochs": 0}),
-        )
+        size = (self.batch_size, self.stored_points)
+        settings = self.settings.replace({"train.frozen_epochs": 0})
         batch = {
             "points": unit_sphere(torch.randn(*size, 3)),
             "count": torch.full(size[:1], self.stored_points),
@@ -94,6 +92,7 @@ class Job:
         train, rate = self.settings.train, self.batch_size / step
         shapes = catalog.entries().get(self.settings.data.name, {}).get("sizes", [0])[0]
         steps = train.steps or (shapes and train.epochs * steps_per_epoch(shapes, train.batch_size))
+        trains = steps and self.name not in ("predict", "fps")
         return {
             "job": self.name,
             "hardware": str(self.hardware),
@@ -101,9 +100,7 @@ class Job:
             "clouds_per_second": rate,
             "step_seconds": step,
             "peak_memory_bytes": peak_memory,
-            "recipe_seconds": steps * train.batch_size / rate
-            if steps and self.name not in ("predict", "fps")
-            else None,
+            "recipe_seconds": steps * train.batch_size / rate if trains else None,
         }
 
     def measure(self, steps: int) -> dict[str, Any]:

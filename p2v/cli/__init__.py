@@ -32,7 +32,10 @@ class _Commands(TyperGroup):
             raise typer.Exit(1) from None
 
 
-app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Typer's boxed help shows every flag as if it took a value.
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,15 +54,13 @@ def _main(
     """
 
 
-for panel, commands in {
-    "Train": (demo.demo, train.pretrain, train.finetune, train.fewshot, studies.ablate),
-    "Measure": (studies.report, train.evaluate, bench.bench),
-    "Use a model": (use.predict, use.embed, use.search, use.export),
-}.items():
-    for command in commands:
-        app.command({"evaluate": "eval"}.get(command.__name__), rich_help_panel=panel)(command)
-app.add_typer(data.app, name="data", rich_help_panel="Data and pictures")
-app.add_typer(plot.app, name="plot", rich_help_panel="Data and pictures")
+for command in (demo.demo, train.pretrain, train.finetune, train.fewshot, studies.ablate, studies.report):
+    app.command()(command)
+app.command("eval")(train.evaluate)
+for command in (use.predict, use.embed, use.search, use.export, bench.bench):
+    app.command()(command)
+app.add_typer(data.app, name="data")
+app.add_typer(plot.app, name="plot")
 
 
 def main() -> None:

@@ -33,15 +33,13 @@ def list_data() -> None:
     prepared, rows = {store.name: store for store in stores()}, []
     for name, entry in catalog.entries().items():
         store = prepared.pop(name, None)
-        state = (
-            "ready"
-            if store or (name in catalog.content()["models"] and catalog.model_path(name).exists())
-            else "absent"
-        )
+        downloaded = name in catalog.content()["models"] and catalog.model_path(name).exists()
+        state = "ready" if store or downloaded else "absent"
         state += " *" if store and not store.schema.benchmark and "sizes" in entry else ""
         rows.append([name, entry["about"], f"{entry['megabytes']:,} MB", entry["terms"], state])
     notes = [f"{name}: {terms['text']}" for name, terms in catalog.content()["terms"].items()]
-    notes += ["* Differs from the published sizes."] * any(row[-1].endswith("*") for row in rows)
+    if any(row[-1].endswith("*") for row in rows):
+        notes.append("* Differs from the published sizes.")
     display.show(Table("Benchmarks and released models", ["Name", "What", "Download", "Terms", "State"], rows, notes))
     if prepared:
         display.write("\n")

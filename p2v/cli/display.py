@@ -49,10 +49,12 @@ def write_json(value: Any) -> None:
 
 
 def show(table: Table, form: str = "terminal") -> None:
-    if form != "terminal":
-        write(getattr(table, form)() + "\n" * (form != "csv"))
-        for note in table.notes if form == "csv" else ():
+    if form == "csv":
+        write(table.csv())
+        for note in table.notes:
             say(note)
+    elif form != "terminal":
+        write(getattr(table, form)() + "\n")
     elif _is_first_process():
         # A pipe has no width, and a folded name cannot be searched for.
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)

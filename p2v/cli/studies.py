@@ -79,5 +79,6 @@ def report(
     from p2v.experiments.report import tables
 
     for number, table in enumerate(tables(targets or [])):
-        display.write("\n" * bool(number))
+        if number:
+            display.write("\n")
         display.show(table, form)

@@ -1,5 +1,6 @@
 """The commands that train and score."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ from p2v.cli import options as o
 from p2v.errors import P2VError
 
 if TYPE_CHECKING:
+    from p2v.experiments.stages import Stage
     from p2v.settings import Settings
 
 RECIPE_HELP = "A TOML file, or a shipped recipe such as {}."
@@ -74,7 +76,7 @@ def finetune(
 ) -> None:
     """Train a classifier or a part segmenter.
 
-    Example: p2v finetune small-classification --data parts/ --checkpoint runs/small
+    Example: p2v finetune small-classification --data parts/ --scratch
     """
     from p2v import recipe
 
@@ -130,13 +132,12 @@ def fewshot(
     repeats = {f"fold{number}": {"data.fold": number} for number in range(folds)}
     stages = _finetunings(path, settings, base, given, up, checkpoint, scratch, repeats, out)
     published = sum(stage.data.published_fold for stage, _ in stages)
-    kind = "published" if published == folds else "drawn" if not published else "published and drawn"
-    remark = (
-        "the published ones"
-        if published == folds
-        else f"{folds - published} drawn from the seed by the paper's protocol"
-    )
-    _run(stages, device, precision, as_json, {"folds": kind, "way": way, "shot": shot}, f"Folds: {remark}.")
+    if published == folds:
+        kind, remark = "published", "Folds: the published ones."
+    else:
+        kind = "published and drawn" if published else "drawn"
+        remark = f"Folds: {folds - published} drawn from the seed by the paper's protocol."
+    _run(stages, device, precision, as_json, {"folds": kind, "way": way, "shot": shot}, [remark])
 
 
 def _finetunings(
@@ -149,7 +150,7 @@ def _finetunings(
     scratch: bool,
     repeats: dict[str, dict[str, int]],
     out: Path | None,
-) -> list[Any]:
+) -> list[tuple["Stage", Path | None]]:
     """A stage and its folder for each seed or fold."""
     from p2v import recipe
 
@@ -169,10 +170,10 @@ def _finetunings(
             raise P2VError(f"{parent.name} was trained on {axis}-up files. Say how these stand, as in: --up {axis}")
         display.say("Up axis: unknown, so the files are taken to be y-up like the checkpoint's. If not, pass --up.")
     settings = starting_from(settings, parent.checkpoint.settings if parent else None, given)
-    name = finetuning_name(recipe.name_of(path), settings) + "-scratch" * scratch
+    name = finetuning_name(recipe.name_of(path), settings) + ("-scratch" if scratch else "")
     return [
         (
-            Stage(name + f"-{repeat}" * bool(settings.data.way), settings.replace(change), store, parent),
+            Stage(f"{name}-{repeat}" if settings.data.way else name, settings.replace(change), store, parent),
             out / repeat if out and len(repeats) > 1 else out,
         )
         for repeat, change in repeats.items()
@@ -180,12 +181,12 @@ def _finetunings(
 
 
 def _run(
-    stages: list[Any],
+    stages: list[tuple["Stage", Path | None]],
     device: str | None,
     precision: str | None,
     as_json: bool,
     facts: dict[str, Any] | None = None,
-    remark: str = "",
+    remarks: Sequence[str] = (),
 ) -> None:
     from p2v.experiments.report import outcome, scores_table
 
@@ -193,10 +194,12 @@ def _run(
         runs = [stage.run(hardware, out) for stage, out in stages]
     scores = {**outcome(runs), **(facts or {})}
     if as_json:
-        display.say(remark) if remark else None
+        for remark in remarks:
+            display.say(remark)
         return display.write_json(scores)
-    table = scores_table(f"Saved in {runs[0].folder}" + f" and {len(runs) - 1} more" * (len(runs) > 1), scores)
-    table.notes += [remark] * bool(remark)
+    others = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
+    table = scores_table(f"Saved in {runs[0].folder}{others}", scores)
+    table.notes += remarks
     display.show(table)
 
 

@@ -45,12 +45,13 @@ class Inputs:
                         self.failed.append({"file": shape.name, "error": shape.problem})
                 advance(count, "")
 
-    def finish(self, results: list[dict[str, Any]], table: Table, as_json: bool, as_csv: bool) -> None:
+    def finish(self, results: list[dict[str, Any]], table: Table, as_json: bool = False, as_csv: bool = False) -> None:
         if self.failed:
             table.notes.append(f"Incomplete: {len(self.failed):,} of {len(self.order):,} could not be read.")
         if as_json:
             display.write_json(sorted(results + self.failed, key=lambda result: self.order[result["file"]]))
-            display.say(table.notes[-1]) if self.failed else None
+            for note in table.notes:
+                display.say(note)
         else:
             display.show(table, "csv" if as_csv else "terminal")
         if self.failed:
@@ -96,9 +97,12 @@ def predict(
         else:
             label, probability = answer.label, answer.probability
             details = {"probabilities": answer.probabilities}
-            rows += [[shape.name, name, figure(share)] for name, share in list(answer.probabilities.items())[:top]]
+            rows += [
+                [shape.name if as_csv or not rank else "", name, figure(share)]
+                for rank, (name, share) in enumerate(list(answer.probabilities.items())[:top])
+            ]
         results.append({"file": shape.name, "label": label, "probability": probability, **details})
-    header = ["file", "label", "probability", *["output"] * segments]
+    header = ["file", "label", "probability"] + (["output"] if segments else [])
     inputs.finish(results, Table(f"Predictions of {model_name}", header, rows), as_json, as_csv)
 
 
@@ -126,7 +130,7 @@ def embed(
     model = o.open_model(model_name, device, precision, up)
     verb = "Replaced" if out.exists() else "Wrote"
     count = write_collection(out, model, inputs.shapes(model, up, originals=level == "point"), level, up)
-    inputs.finish([], Table(f"{verb} {out}, with {count:,} shape{'s' * (count != 1)}.", [], []), False, False)
+    inputs.finish([], Table(f"{verb} {out}, with {count:,} shape{'' if count == 1 else 's'}.", [], []))
 
 
 def search(
@@ -142,7 +146,7 @@ def search(
     as_json: o.Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Find the most similar shapes in a collection, or its near-duplicates.
+    """Find similar shapes in a collection, or its near-duplicates.
 
     Example: p2v search parts.npz bracket.stl --top 10
     """
@@ -172,10 +176,7 @@ def search(
     collection.check_model(model)
     found = list(collection.nearest(model, inputs.shapes(model, up), top))
     results = [
-        {
-            "file": name,
-            "matches": [{"file": match, "similarity": similarity} for match, similarity in matches],
-        }
+        {"file": name, "matches": [{"file": match, "similarity": similarity} for match, similarity in matches]}
         for name, matches in found
     ]
     rows = [
@@ -183,19 +184,15 @@ def search(
         for name, matches in found
         for rank, (match, similarity) in enumerate(matches)
     ]
-    inputs.finish(
-        results,
-        Table(f"Nearest in {collection_path}", ["file", "match", "similarity"], rows),
-        as_json,
-        as_csv,
-    )
+    table = Table(f"Nearest in {collection_path}", ["file", "match", "similarity"], rows)
+    inputs.finish(results, table, as_json, as_csv)
 
 
 def export(
     model_name: o.ModelName,
     out: Annotated[Path, Option(metavar="FILE", help="FILE.onnx, or FILE.pt for a slim checkpoint.")],
 ) -> None:
-    """Write a model as ONNX, or as a checkpoint without optimiser and teacher.
+    """Write a model as ONNX, or as a slim checkpoint.
 
     Example: p2v export runs/small-classification --out classifier.onnx
     """

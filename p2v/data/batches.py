@@ -44,6 +44,15 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in batch.items()}
 
 
+def in_order(shapes: Shapes, minimum: int, limit: int | None, device: torch.device) -> Iterator[Batch]:
+    """Batches for scoring. `stored` counts each cloud's own points, before any are filled in."""
+    sizes = shapes.store.sizes[shapes.rows]
+    size = max(1, min(128 if device.type == "cuda" else 32, 2**20 // (limit or int(sizes.max(initial=1)))))
+    for start in range(0, len(shapes), size):
+        span = slice(start, start + size)
+        yield to_device({**read(shapes[span], minimum, limit), "stored": torch.from_numpy(sizes[span])}, device)
+
+
 def steps_per_epoch(shapes: int, batch_size: int) -> int:
     """The last, partial batch is left out; each epoch leaves out other shapes."""
     return max(1, shapes // batch_size)

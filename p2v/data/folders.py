@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from p2v.data import catalog
-from p2v.data.reading import SUFFIXES, Item, holds_shapes
+from p2v.data.reading import SUFFIXES, Item, holds_shapes, likely_notes
 from p2v.errors import P2VError
 
 CAD_SUFFIXES = (".step", ".stp", ".iges", ".igs", ".sldprt", ".3mf")
@@ -35,7 +35,7 @@ class Source:
 
 def own_data(files: list[Path], root: Path, shown: Path) -> Source:
     cad = sum(path.suffix.lower() in CAD_SUFFIXES for path in files)
-    notes = [f"CAD files such as STEP are not read ({cad:,} here); export them as STL."] * bool(cad)
+    notes = [f"CAD files such as STEP are not read ({cad:,} here); export them as STL."] if cad else []
     files = [path for path in files if holds_shapes(path)]
     if not files:
         raise P2VError(" ".join([f"{shown} has no point clouds or meshes.", *notes, "p2v reads", *SUFFIXES]))
@@ -47,22 +47,12 @@ def own_data(files: list[Path], root: Path, shown: Path) -> Source:
     labels = [group[0] if group else None for group in groups]
     if len(set(labels)) == len(labels) > 50:  # a folder per object
         labels = [None] * len(labels)
-    in_folders = any(labels)
+    optional = likely_notes(files, in_folder=[label is not None for label in labels])
     items = [
-        Item(
-            path,
-            "/".join((*place, path.name)),
-            _split(place, path),
-            label,
-            optional=path.suffix.lower() in (".txt", ".csv") and not label and (in_folders or _others(files)),
-        )
-        for path, place, label in zip(files, places, labels)
+        Item(path, "/".join((*place, path.name)), _split(place, path), label, optional=is_optional)
+        for path, place, label, is_optional in zip(files, places, labels, optional)
     ]
     return _as_modelnet(items) or Source(items, notes=notes)
-
-
-def _others(files: list[Path]) -> bool:
-    return any(path.suffix.lower() not in (".txt", ".csv") for path in files[:100])
 
 
 def _split(place: tuple[str, ...], path: Path) -> str | None:

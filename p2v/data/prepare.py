@@ -35,6 +35,13 @@ def stores() -> list[Store]:
     return found
 
 
+def _named(name: str) -> Store | None:
+    """None if there is no such store, or it cannot be read."""
+    with suppress(P2VError):
+        return Store(store_path(name))
+    return None
+
+
 def ready(name: str) -> str | None:
     """The store that stands for a name: its own, or another release of the same shapes."""
     candidates = [name, *catalog.entries().get(name, {}).get("substitutes", [])]
@@ -122,10 +129,8 @@ def _check(source: Path, given: dict[str, Any], name: str | None) -> None:
         raise P2VError(f"--points must lie between {MIN_POINTS} and {1 << 20:,}.")
     if name is not None and not re.fullmatch(r"\w[\w .-]*", name):
         raise P2VError(f"--name {name} cannot be a file name. Use letters, digits, - and _.")
-    if name and store_path(name).exists():
-        owner = next((store.provenance.source for store in stores() if store.name == name), None)
-        if owner not in (None, str(source.resolve())):
-            raise P2VError(f"The name {name} belongs to {owner}. Choose another, or delete {store_path(name)}.")
+    if name and (holder := _named(name)) and (owner := holder.provenance.source) != str(source.resolve()):
+        raise P2VError(f"The name {name} belongs to {owner}. Choose another, or delete {store_path(name)}.")
 
 
 def _files(source: Path) -> list[Path]:
@@ -192,7 +197,7 @@ def _claims(provenance: Provenance, schema: Schema) -> bool:
     """Whether data deserves its benchmark's name: that is free, or it is held by something less complete."""
     if not provenance.layout:
         return False
-    holder = next((store for store in stores() if store.name == provenance.layout), None)
+    holder = _named(provenance.layout)
     return holder is None or bool(schema.benchmark and not holder.schema.benchmark)
 
 
@@ -225,5 +230,4 @@ def _free_name(provenance: Provenance) -> str:
     source = Path(provenance.source)
     name = source.name if source.is_dir() else source.name.partition(".")[0]
     name = provenance.layout if provenance.siblings > 1 and provenance.layout else name.lstrip(".") or "data"
-    taken = store_path(name).exists() and any(store.name == name for store in stores())
-    return f"{name}-{digest(provenance.source)[:6]}" if taken or name in catalog.entries() else name
+    return f"{name}-{digest(provenance.source)[:6]}" if _named(name) or name in catalog.entries() else name

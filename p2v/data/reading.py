@@ -81,6 +81,13 @@ def holds_shapes(path: Path) -> bool:
     return suffix in SUFFIXES and not (suffix in (".txt", ".csv") and _PAPERWORK.match(path.name))
 
 
+def likely_notes(files: list[Path], in_folder: list[bool]) -> list[bool]:
+    """Among other formats, or above the class folders, text is usually a list or a note."""
+    text = [path.suffix.lower() in (".txt", ".csv") for path in files]
+    beside_shapes = not all(text) or any(in_folder)
+    return [beside_shapes and is_text and not inside for is_text, inside in zip(text, in_folder)]
+
+
 def size_of(path: Path) -> int:
     try:
         return path.stat().st_size

@@ -42,7 +42,7 @@ class Shapes:
         if unknown := [own[label] for label in np.unique(stored) if positions[label] < 0]:
             raise P2VError(
                 f"The model does not know these classes of {self.store.name}: {', '.join(unknown[:8])}. "
-                f"It knows {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}. Fine-tune it on this data."
+                f"It knows {', '.join(classes[:8])}{', ...' if classes[8:] else ''}. Fine-tune it on this data."
             )
         return Shapes(self.store, self.rows, positions[stored])
 

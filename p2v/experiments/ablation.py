@@ -32,7 +32,7 @@ class Planned:
 
     @property
     def title(self) -> str:
-        return self.name + f", seed {self.settings.seed}" * bool(self.settings.seed)
+        return f"{self.name}, seed {self.settings.seed}" if self.settings.seed else self.name
 
 
 class Plan:

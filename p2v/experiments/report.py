@@ -41,8 +41,8 @@ def scores_table(title: str, scores: dict[str, Any]) -> Table:
         notes.append(f"Percent on {scores['count']:,} shapes{epoch}{spread}.")
     if "token_rank" in scores:
         notes.append(f"Features: {describe({k: v for k, v in scores.items() if k != 'probe_accuracy'})}.")
-    notes += [BEST_ON_TEST] if "Best on test" in shown else []
-    notes += [NOT_COMPARABLE] if "Best on test" in shown and not scores.get("comparable") else []
+    if "Best on test" in shown:
+        notes += [BEST_ON_TEST] if scores.get("comparable") else [BEST_ON_TEST, NOT_COMPARABLE]
     if scores.get("skipped_steps"):
         notes.append(f"{scores['skipped_steps']:,} steps were skipped because they were not finite.")
     if scores.get("skipped_files"):
@@ -60,7 +60,7 @@ def study_table(path: Path) -> Table:
     metrics = [column["metric"] for column in record["columns"]]
     rows, notes, comparable = [], [], True
     for row in record["rows"]:
-        label = row["label"] + " *" * row["assumed"]
+        label = f"{row['label']} *" if row["assumed"] else row["label"]
         cells = [outcome(runs) if (runs := cell_runs(path, cell)) else {} for cell in row["cells"]]
         comparable &= all(cell["comparable"] for cell in cells if cell and "best_on_test" in cell)
         ours = [percent(scores, metric) + _state(cell) for scores, metric, cell in zip(cells, metrics, row["cells"])]
@@ -74,10 +74,12 @@ def study_table(path: Path) -> Table:
         quoted = [[row["label"], "quoted", *map(percent, row["paper"], metrics)] for row in record["quoted"]]
         rows = quoted + rows
         notes += ["Quoted: results of other papers, as the paper lists them."] if quoted else []
-    notes += ["* The paper does not give this row's settings; they are assumed."] * any(
-        r["assumed"] for r in record["rows"]
-    )
-    notes += [BEST_ON_TEST] * any(row[1] == "best on test" for row in rows) + [NOT_COMPARABLE] * (not comparable)
+    if any(row["assumed"] for row in record["rows"]):
+        notes.append("* The paper does not give this row's settings; they are assumed.")
+    if any(row[1] == "best on test" for row in rows):
+        notes.append(BEST_ON_TEST)
+    if not comparable:
+        notes.append(NOT_COMPARABLE)
     return Table(record["title"], ["Row", "Source", *(column["title"] for column in record["columns"])], rows, notes)
 
 

@@ -16,9 +16,9 @@ from p2v.files import replacing
 from p2v.geometry.points import bounding_sphere, squared_norm, take, tie_break
 from p2v.geometry.sampling import farthest_points_plain, outermost
 from p2v.inference.model import Model
-from p2v.models.backbone import pool
+from p2v.models.backbone import Encoded, pool
 from p2v.tasks.classification import Classification
-from p2v.tasks.segmentation import Encoded, Segmentation
+from p2v.tasks.segmentation import Segmentation
 
 
 @torch.library.custom_op("p2v::farthest_points", mutates_args=())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from p2v.data.reading import SUFFIXES, Item, Options, Shape, holds_shapes, in_ranges, read, walk
+from p2v.data.reading import SUFFIXES, Item, Options, Shape, holds_shapes, in_ranges, likely_notes, read, walk
 from p2v.data.workers import in_groups, in_parallel
 from p2v.errors import P2VError
 from p2v.progress import notice
@@ -20,13 +20,8 @@ def find_items(paths: Iterable[str | os.PathLike[str]]) -> list[Item]:
         files = [file for file in walk(path) if holds_shapes(file)] if path.is_dir() else [path]
         if not files:
             raise P2VError(f"{path} has no point clouds or meshes. p2v reads {' '.join(SUFFIXES)}")
-        text = [file.suffix.lower() in (".txt", ".csv") for file in files]
-        # Among other formats, or above the class folders, such text is usually a list or a note.
-        beside_shapes = not all(text) or any(file.parent != path for file in files if file != path)
-        items += [
-            Item(file, str(file), optional=is_text and beside_shapes and file.parent == path)
-            for file, is_text in zip(files, text)
-        ]
+        optional = likely_notes(files, in_folder=[file.parent != path for file in files])
+        items += [Item(file, str(file), optional=is_optional) for file, is_optional in zip(files, optional)]
     return [part for item in items for part in in_ranges(item)]
 
 
@@ -50,7 +45,8 @@ def with_notices(shapes: Iterable[Shape], points: int) -> Iterator[Shape]:
     for shape in shapes:
         if shape.cloud:
             dropped.update(shape.cloud.dropped)
-            sparse += [(len(shape.cloud.points), shape.name)] * (len(shape.cloud.points) < 0.9 * points)
+            if len(shape.cloud.points) < 0.9 * points:
+                sparse.append((len(shape.cloud.points), shape.name))
         yield shape
     if dropped:
         notice(f"Points dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items())}.")

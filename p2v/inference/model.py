@@ -18,13 +18,11 @@ from p2v.data.reading import Options, Shape, cleaned, read
 from p2v.data.views import fixed_sample
 from p2v.errors import P2VError, nearest
 from p2v.files import digest
-from p2v.geometry.points import bounding_sphere
 from p2v.hardware import Hardware
 from p2v.inference.inputs import find_items, with_notices
 from p2v.inference.locating import read_model
-from p2v.models.backbone import Backbone, pool
+from p2v.models.backbone import Backbone, Encoded, pool
 from p2v.tasks.classification import Classification
-from p2v.tasks.segmentation import Encoded
 from p2v.tasks.segmentation import Segmentation as SegmentationTask
 from p2v.training.checkpoint import Checkpoint
 
@@ -169,11 +167,7 @@ class Model:
         """Each shape with its tokens, as a batch of one."""
         for group, batch in self._batches(shapes):
             with torch.no_grad(), self.hardware.autocast():
-                sample = fixed_sample(batch, self.settings.data)
-                origin, radius = bounding_sphere(sample)
-                points = (sample - origin) / radius
-                centers = self.backbone.centers(points)
-                encoded = Encoded(self.backbone(points, centers).float(), centers, origin, radius)
+                encoded = self.backbone.encode(fixed_sample(batch, self.settings.data))
             yield from zip(group, encoded.singly())
 
     def _original_points(self, shape: Shape, up: str | None) -> tuple[Tensor, np.ndarray]:
@@ -240,10 +234,8 @@ class Model:
         if category is None:
             certainty, chosen = self.task.category_probabilities(encoded).max(1)
         else:
-            certainty, chosen = (
-                torch.ones(1),
-                torch.tensor([self.classes.index(category)], device=self.hardware.device),
-            )
+            chosen = torch.tensor([self.classes.index(category)], device=self.hardware.device)
+            certainty = torch.ones(1)
         points, finite = self._original_points(shape, up)
         best = [piece[0].max(1) for piece in self.task.probabilities(encoded, points, chosen)]
         probabilities, parts = (torch.cat(column).cpu().numpy() for column in zip(*best))

@@ -1,11 +1,14 @@
 """The network that every task shares: points -> patches -> tokens -> Transformer."""
 
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from p2v import settings
-from p2v.geometry.grouping import patches_around
-from p2v.geometry.points import take
+from p2v.geometry.grouping import interpolate, patches_around
+from p2v.geometry.points import bounding_sphere, take
 from p2v.geometry.sampling import farthest_points, outermost, random_start
 from p2v.models.tokenizer import Tokenizer
 from p2v.models.transformer import Transformer
@@ -20,6 +23,22 @@ def position_network(dim: int) -> nn.Sequential:
 def pool(tokens: Tensor) -> Tensor:
     """(B, T, C) -> (B, 2C)."""
     return torch.cat([tokens.amax(1), tokens.mean(1)], 1)
+
+
+class Encoded(NamedTuple):
+    """Shapes after the backbone, ready for any number of their points to be described."""
+
+    tokens: Tensor
+    centers: Tensor
+    origin: Tensor
+    radius: Tensor
+
+    def at(self, points: Tensor) -> Tensor:
+        """(B, N, C): the tokens interpolated to points in the store's coordinates."""
+        return interpolate(self.tokens, self.centers, (points - self.origin) / self.radius)
+
+    def singly(self) -> Iterator["Encoded"]:
+        return (Encoded(*rows) for rows in zip(*(tensor.split(1) for tensor in self)))
 
 
 class Backbone(nn.Module):
@@ -46,3 +65,10 @@ class Backbone(nn.Module):
 
     def forward(self, points: Tensor, centers: Tensor | None = None) -> Tensor:
         return self.encoder(*self.embed(points, self.centers(points) if centers is None else centers))
+
+    def encode(self, sample: Tensor, tokens: Callable[[Tensor, Tensor], Tensor] | None = None) -> Encoded:
+        """For points in the store's coordinates. `tokens` stands in for `forward`."""
+        origin, radius = bounding_sphere(sample)
+        points = (sample - origin) / radius
+        centers = self.centers(points)
+        return Encoded((tokens or self)(points, centers).float(), centers, origin, radius)

@@ -24,7 +24,8 @@ def _groups(targets: list[str]) -> dict[str, list[Run]]:
             for row in record["rows"]:
                 cells = {tuple(cell["runs"]): (cell, column) for cell, column in zip(row["cells"], record["columns"])}
                 for cell, column in cells.values():
-                    groups[row["label"] + f", {column['title']}" * (len(cells) > 1)] += cell_runs(study, cell)
+                    label = f"{row['label']}, {column['title']}" if len(cells) > 1 else row["label"]
+                    groups[label] += cell_runs(study, cell)
         elif not runs_under(Path(target)):
             raise P2VError(f"{target} is neither a run folder nor a study that has run. See: p2v report")
         for run in runs_under(Path(target)):
@@ -51,7 +52,7 @@ def curves(targets: list[str], metric: str | None) -> Any:
         epochs = sorted(by_epoch)
         mean = np.array([np.mean(by_epoch[epoch]) for epoch in epochs])
         deviation = np.array([np.std(values, ddof=len(values) > 1) for values in map(by_epoch.get, epochs) if values])
-        label += f" ({len(group)} runs)" * (len(group) > 1)
+        label += f" ({len(group)} runs)" if len(group) > 1 else ""
         (line,) = axes.plot(epochs, mean, label=label, marker="." if len(epochs) < 30 else None)
         axes.fill_between(epochs, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlabel="Epoch", ylabel=f"{SCORES[metric]} (%)" if metric in SCORES else metric)

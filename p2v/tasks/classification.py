@@ -43,7 +43,7 @@ class Classification(Task):
             ballots = torch.stack([self.probabilities(batch, number) for number in range(votes)])
             return torch.stack([ballots[0].argmax(1), ballots.mean(0).argmax(1)], 1)
 
-        return self.over(shapes, hardware, vote)
+        return self.over(shapes, hardware, vote, "sample" if votes == 1 else "pool")
 
     def score(self, shapes: Shapes, hardware: Hardware, votes: int = 1) -> Metrics:
         labels = torch.from_numpy(shapes.labels)

@@ -1,7 +1,6 @@
 """Part segmentation."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,30 +10,12 @@ from p2v.data.batches import Batch
 from p2v.data.splits import Shapes
 from p2v.data.store import Schema
 from p2v.data.views import fixed_sample
-from p2v.geometry.grouping import interpolate
-from p2v.geometry.points import bounding_sphere
 from p2v.hardware import Hardware, on_host, widened
-from p2v.models.backbone import pool
+from p2v.models.backbone import Encoded, pool
 from p2v.models.heads import PartHead
 from p2v.models.transformer import normalized
 from p2v.settings import Settings
 from p2v.tasks.task import Metrics, Task
-
-
-class Encoded(NamedTuple):
-    """Shapes after the backbone, ready for any number of their points to be labelled."""
-
-    tokens: Tensor
-    centers: Tensor
-    origin: Tensor
-    radius: Tensor
-
-    def at(self, points: Tensor) -> Tensor:
-        """(B, N, C): the tokens interpolated to points in the store's coordinates."""
-        return interpolate(self.tokens, self.centers, (points - self.origin) / self.radius)
-
-    def singly(self) -> Iterator["Encoded"]:
-        return (Encoded(*rows) for rows in zip(*(tensor.split(1) for tensor in self)))
 
 
 def shape_iou(predicted: Tensor, true: Tensor, counted: Tensor, allowed: Tensor) -> Tensor:
@@ -93,11 +74,7 @@ class Segmentation(Task):
 
     def encode(self, batch: Batch) -> Encoded:
         pooled = {**batch, "points": batch["points"][:, : max(self.schema.pool, self.settings.data.points)]}
-        sample = fixed_sample(pooled, self.settings.data)
-        origin, radius = bounding_sphere(sample)
-        points = (sample - origin) / radius
-        centers = self.backbone.centers(points)
-        return Encoded(self.tokens(points, centers), centers, origin, radius)
+        return self.backbone.encode(fixed_sample(pooled, self.settings.data), self.tokens)
 
     def piece_probabilities(self, shapes: Encoded, points: Tensor, category: Tensor) -> Tensor:
         """(B, N, parts) among the category's parts, for points in the store's coordinates."""
@@ -127,7 +104,7 @@ class Segmentation(Task):
             true = torch.bucketize(batch["parts"], self.part_values)
             return shape_iou(predicted, true, counted, self.allowed[category])
 
-        ious, categories = self.over(shapes, hardware, iou, all_points=True).double(), shapes.labels.clip(0)
+        ious, categories = self.over(shapes, hardware, iou, points="all").double(), shapes.labels.clip(0)
         names = self.schema.classes or ["all"]
         per_class = {names[label]: ious[categories == label].mean().item() for label in sorted(set(categories))}
         return {

@@ -1,23 +1,25 @@
 """What the training loop asks of a task."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from p2v import distributed
-from p2v.data.batches import Batch, read, to_device
+from p2v.data.batches import Batch, in_order
 from p2v.data.splits import Shapes, Splits
-from p2v.data.store import Schema
-from p2v.data.views import training_view
+from p2v.data.store import Schema, Store
+from p2v.data.views import fixed_sample, training_view
 from p2v.hardware import Hardware
 from p2v.models.backbone import Backbone
 from p2v.progress import track
 from p2v.settings import Settings
 
 Metrics = dict[str, Any]
+Points = Literal["all", "pool", "sample"]  # what is needed of a stored cloud; "sample" is its `fixed_sample`
+MAX_KEPT_POINTS = 2**24
 
 
 class Task(nn.Module):
@@ -28,6 +30,7 @@ class Task(nn.Module):
         self.settings, self.schema = settings, schema
         self.backbone = Backbone(settings.model)
         self._encoder_trains = True
+        self._samples: dict[tuple[Store, bytes], list[Batch]] = {}
 
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(training_view(batch, self.settings.data, self.settings.augment))
@@ -66,21 +69,26 @@ class Task(nn.Module):
 
     @torch.no_grad()
     def over(
-        self, shapes: Shapes, hardware: Hardware, compute: Callable[[Batch], Tensor], all_points: bool = False
+        self, shapes: Shapes, hardware: Hardware, compute: Callable[[Batch], Tensor], points: Points = "pool"
     ) -> Tensor:
         """One row per shape, in order. Each shape is computed once, by one of the processes."""
         self.eval()
-        mine = np.array_split(np.arange(len(shapes)), distributed.size())[distributed.rank()]
-        limit = None if all_points else self.schema.pool
-        widest = limit or int(shapes.store.sizes[shapes.rows].max())
-        size = max(1, min(128 if hardware.cuda else 32, 2**20 // widest))
+        mine = shapes[np.array_split(np.arange(len(shapes)), distributed.size())[distributed.rank()]]
+        limit = None if points == "all" else self.schema.pool
+        batches: Iterable[Batch] = in_order(mine, self.settings.data.points, limit, hardware.device)
+        if points == "sample" and len(mine) * self.settings.data.points <= MAX_KEPT_POINTS:
+            batches = self._sampled_once(mine, batches)
         rows = []
         with track("Scoring", len(mine), "clouds") as advance, hardware.autocast():
-            for start in range(0, len(mine), size):
-                part = shapes[mine[start : start + size]]
-                batch = read(part, self.settings.data.points, limit)
-                if all_points:
-                    batch["stored"] = torch.from_numpy(shapes.store.sizes[part.rows])
-                rows.append(compute(to_device(batch, hardware.device)))
-                advance(len(part), "")
+            for batch in batches:
+                rows.append(compute(batch))
+                advance(len(rows[-1]), "")
         return torch.cat([row for share in distributed.gather([row.cpu() for row in rows]) for row in share])
+
+    def _sampled_once(self, shapes: Shapes, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Every epoch scores the same samples, so they stay on the device."""
+        key, kept = (shapes.store, shapes.rows.tobytes()), []
+        for batch in self._samples.get(key, batches):
+            kept.append({**batch, "points": fixed_sample(batch, self.settings.data).float().contiguous()})
+            yield kept[-1]
+        self._samples[key] = kept

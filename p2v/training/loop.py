@@ -43,7 +43,6 @@ class Trainer:
         with StopRequest() as stop:
             try:
                 self._train(stop)
-                self.save(resumable=True)
                 metrics = self._evaluate(stop, final=True)
             except Stopped:
                 self.save(resumable=True)
@@ -141,13 +140,10 @@ class Trainer:
             return
         started, training = time.monotonic(), None
         if resumable:
-            training = {
-                "step": self.done,
-                "seconds": self.seconds,
-                "history": self.history,
-                "best": self.best,
-            }
+            training = {"step": self.done, "seconds": self.seconds, "history": self.history, "best": self.best}
             training |= self.step.state_dict()
+            if self.done == self.total:  # two thirds of the file, and of no more use
+                training["optimizers"] = []
         task = self.task
         Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(self.run.checkpoint)
         pause = max(task.settings.machine.save_seconds, (time.monotonic() - started) / SAVING_SHARE)
