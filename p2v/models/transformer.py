@@ -40,6 +40,12 @@ def _residual(x: Tensor, branch: Callable[..., Tensor], drop: Survivors | None, 
     return x.index_add(0, drop.rows, update * drop.scale)
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    if on_host(q) and q.dtype == torch.bfloat16:  # where the fused kernel is several times slower
+        return F.dropout((q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1), dropout) @ v
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+
+
 class Block(nn.Module):
     def __init__(self, dim: int, heads: int, attention_dropout: float) -> None:
         super().__init__()
@@ -71,7 +77,7 @@ class Block(nn.Module):
             projected = (queries, *both.chunk(2, 2))
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
         dropout = self.attention_dropout if self.training else 0.0
-        return self.merge(F.scaled_dot_product_attention(q, k, v, dropout_p=dropout).transpose(1, 2).flatten(2))
+        return self.merge(_attention(q, k, v, dropout).transpose(1, 2).flatten(2))
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.contract(F.gelu(self.expand(self.norm2(x))))
