@@ -86,6 +86,8 @@ def load(name: str | Path, children: tuple[Path, ...] = ()) -> Settings:
 def apply(settings: Settings, changes: dict[str, Any]) -> Settings:
     if "train.epochs" in changes:  # an explicit length wins over an inherited step budget
         changes = {"train.steps": 0, **changes}
+    if "train.learning_rate" in changes:  # and an explicit rate over an inherited one for starting from scratch
+        changes = {"train.scratch_learning_rate": 0.0, **changes}
     return settings.replace(changes)
 
 

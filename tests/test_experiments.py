@@ -108,6 +108,9 @@ def test_eval_never_scores_training_shapes(shapes):
     assert p2v_json("eval", scores["runs"][0], "--data", "mine", "--votes", 3)["count"] == scores["count"] + 1
     shutil.copytree("mine", "declared/test")
     assert p2v_json("eval", scores["runs"][0], "--data", "declared")["count"] == scores["count"] + 1
+    shutil.copytree(shapes / "test", "declared/train")
+    further = ["finetune", "small-classification", "--data", "declared", "--checkpoint", scores["runs"][0], *SHORT]
+    assert p2v_json(*further, "--up", "y")["count"] == scores["count"] + 1
 
 
 def test_segmentation_without_categories_and_with_any_label_values(shapes):
@@ -155,6 +158,13 @@ def test_shipped_studies_shrink_onto_own_data(shapes):
     ]
     header = p2v("ablate", "table6", "--small", "--data", shapes, *SHORT, "--format", "csv").stdout.splitlines()[0]
     assert header == "Row,Source,Accuracy with voting,Accuracy"
+    p2v("plot", "curves", "table6")
+    assert "is a file" in refusal("report", next(Path("runs").glob("*/results.json")))
+
+
+def test_own_columns_of_one_title_stay_apart():
+    Path("two.toml").write_text(STUDY.replace('"blocks.toml", ', "") + '[[columns]]\nrecipe = "classification"\n')
+    assert len(study.on_data(study.load("two.toml"), "parts").columns) == 2
 
 
 def test_a_study_of_few_shot_folds(shapes):

@@ -12,6 +12,7 @@ from helpers import TOY, cloud, p2v, p2v_json, refusal, save
 
 import p2v as library
 from p2v.data.formats import read_ply
+from p2v.data.prepare import open_data
 from p2v.training.checkpoint import Checkpoint
 
 
@@ -71,9 +72,15 @@ def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
     p2v(*command, "--out", "unknown")
     assert "no stated up axis" in refusal("predict", "unknown", shapes, "--up", "z")
     p2v(*command, "--out", "z-up", "--up", "z")
+    assert "no stated up axis" in refusal("finetune", *command[3:], "small-classification", "--checkpoint", "unknown")
     other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up"]
     assert "--up z" in refusal(*other)
     assert p2v_json("predict", "z-up", shapes / "test") == p2v_json("predict", "z-up", shapes / "test", "--up", "z")
+    shutil.copytree(shapes / "test", "new")
+    assert "Up axis: z" in p2v("eval", "z-up", "--data", "new").stderr
+    store = open_data("new")
+    x, y, z = store.cloud(0)[0].T
+    assert store.schema.up is None and np.array_equal(store.assuming("z").cloud(0)[0].T, [x, z, -y])
 
 
 def test_segmentation_labels_every_original_point_in_place(trained):
@@ -94,6 +101,7 @@ def test_embed_search_and_duplicates(trained, shapes):
     save("parts/zz.xyz", np.load("parts/mug/mug_000.npy")[::-1, :3] * 25.4)
     for _ in range(2):  # the second time, the collection lies among its inputs
         p2v("embed", "model", "parts", "--out", "parts/all.npz")
+    assert len(open_data("parts").sizes) == 21 and not open_data("parts").provenance.skipped
     with np.load("parts/all.npz", allow_pickle=False) as arrays:
         np.testing.assert_allclose(
             arrays["embeddings"], library.load("model").embed(arrays["files"].tolist()), atol=1e-5

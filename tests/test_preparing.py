@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from helpers import TOY, cloud, p2v, p2v_json, refusal, save, start
 
+from p2v import P2VError
 from p2v.data import archives, building, catalog, reading
 from p2v.data.prepare import open_data, prepare, stores
 
@@ -38,6 +39,12 @@ def sizes(store):
         (["a/train", "a/test", "b/Train"], ["a", "b"], {"train": 10, "test": 5}),
         (["Train/a", "train/b", "val/a", "TEST/b"], ["a", "b"], {"train": 10, "val": 5, "test": 5}),
         (["train/a", "train/b", "val/a"], ["a", "b"], {"train": 10, "test": 5}),
+        (["train/Night stand", "train/b", "test/night_stand"], ["b", "night_stand"], {"train": 10, "test": 5}),
+        (["bus", "car", "train"], ["bus", "car", "train"], {"train": 12, "test": 3}),
+        (["train/bus", "train/train", "test/bus", "test/train"], ["bus", "train"], {"train": 10, "test": 10}),
+        (["bus/train", "bus/test", "train/train", "train/test"], ["bus", "train"], {"train": 10, "test": 10}),
+        (["train/a", "train/b", "test"], ["a", "b"], {"train": 13, "test": 2}),
+        (["a", "b", "."], ["a", "b"], {"train": 13, "test": 2}),
         (["pièce [red]/deep", "=1+1"], ["=1+1", "pièce [red]"], {"train": 8, "test": 2}),
     ],
 )
@@ -68,6 +75,47 @@ def test_identical_shapes_never_end_up_on_both_sides_of_a_split():
     store = open_data("mine")
     assert sizes(store) == {"train": 28, "test": 1}
     assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
+
+
+def test_the_drawn_split_does_not_depend_on_how_the_data_is_prepared():
+    fill(["a", "b"], 10)
+    corners = np.array([[0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3.0]])
+    np.savez("mine/a/mesh.npz", points=corners, faces=[[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]])
+    keys = [prepare(Path("mine"), given)[0].keys.tolist() for given in ({}, {"up": "z"}, {"up": "x", "points": 64})]
+    assert keys[0] == keys[1] == keys[2] and len(set(keys[0])) == 21
+
+
+def test_shapes_are_found_whatever_they_are_called_and_stacks_keep_their_labels():
+    for name in ("license_plate_1", "notes_holder", "LICENSE"):
+        save(f"named/{name}.txt", cloud())
+    assert len(open_data("named").sizes) == 2
+    for batch in ("monday", "tuesday"):
+        lookalikes.hdf5(Path("stacks", batch, "scans.h5"), np.arange(6) % 3)
+    assert open_data("stacks").schema.classes == ["0", "1", "2"]
+
+
+def test_archives_of_one_name_do_not_overwrite_each_other():
+    fill(["a", "b"])
+    for name in "ab":
+        shutil.make_archive(f"packed/{name}/scans.v1", "gztar", f"mine/{name}")
+    store = open_data("packed")
+    assert (store.schema.classes, len(store.sizes)) == (["a", "b"], 10)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar", "xztar"])
+def test_mangled_archives_unpack_or_are_refused(kind):
+    fill(["é"], 2)
+    whole, random = Path(shutil.make_archive("packed", kind, "mine")).read_bytes(), np.random.default_rng(0)
+    refused = 0
+    for number in range(150):
+        mangled = np.frombuffer(whole, np.uint8).copy()
+        mangled[random.integers(-200, 100, 3)] = random.integers(256, size=3)
+        Path("mangled").write_bytes(mangled.tobytes())
+        try:
+            archives.unpack(Path("mangled"), Path("unpacked", str(number)))
+        except P2VError:
+            refused += 1
+    assert refused > 20
 
 
 def test_one_broken_file_is_named_and_the_result_says_incomplete():

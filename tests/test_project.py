@@ -63,7 +63,7 @@ def commands(command, words=()):
         yield from commands(child, (*words, name))
 
 
-@pytest.mark.parametrize("words", commands(typer.main.get_command(app)), ids=" ".join)
+@pytest.mark.parametrize("words", list(commands(typer.main.get_command(app))), ids=" ".join)
 def test_every_help_has_an_example(words):
     assert " ".join(["Example: p2v", *words]) in p2v(*words, "--help").stdout
 

@@ -96,6 +96,7 @@ def test_dialects_combine(seed):
         ("a.csv", table(";") + "1,234.5;2;3\n", "thousands"),
         ("a.csv", "a,b,c,d\n" + table(",", lambda n, f: [*f, "0.5"]), "no columns named x, y and z"),
         ("a.csv", "lat,lon,alt\n" + table(","), "latitude"),
+        ("a.xyz", table(" ", lambda n, f: [str(n % 20), *f]), "could be x or a row number"),
         ("a.xyz", table() + "1.5 2.5\n", "line 61"),
         ("a.csv", "x,y,z\nabout 1.5,2.5,3.5\n" + table(","), "line 2"),
         ("a.xyz", table().encode("utf-16"), "UTF-8"),
@@ -159,6 +160,7 @@ def test_labels_by_name_by_place_and_on_request():
         np.testing.assert_array_equal(read_one("a.txt", content, asked).geometry.labels, labels)
     assert read_one("a.txt", table(" ", lambda n, f: [*f, "0.5"])).geometry.labels is None
     assert read_one("a.txt", table(" ", lambda n, f: [*f, "1", "2", "3"])).geometry.labels is None
+    assert read_one("a.txt", "".join(f"{n}.5 1 2 {n}\n" for n in range(99))).geometry.labels is None  # intensity
     assert "no column colour" in read_one("a.txt", named, "colour").problem
 
 

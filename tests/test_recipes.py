@@ -54,6 +54,8 @@ def test_recipes_hold_the_papers_values(name):
 def test_from_scratch_raises_the_rate_and_freezes_nothing():
     train = starting_from(recipe.load("modelnet40"), None).train
     assert (train.learning_rate, train.frozen_epochs) == (1e-3, 0)
+    Path("gentle.toml").write_text('extends = "modelnet40"\ntrain.learning_rate = 1e-4')
+    assert starting_from(recipe.load("gentle.toml"), None).train.learning_rate == 1e-4
 
 
 @pytest.mark.parametrize("name", recipe.shipped_names())

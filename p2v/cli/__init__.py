@@ -54,11 +54,11 @@ def _main(
     """
 
 
-for command in (demo.demo, train.pretrain, train.finetune, train.fewshot, studies.ablate, studies.report):
-    app.command()(command)
+for training in (demo.demo, train.pretrain, train.finetune, train.fewshot, studies.ablate, studies.report):
+    app.command()(training)
 app.command("eval")(train.evaluate)
-for command in (use.predict, use.embed, use.search, use.export, bench.bench):
-    app.command()(command)
+for using in (use.predict, use.embed, use.search, use.export, bench.bench):
+    app.command()(using)
 app.add_typer(data.app, name="data")
 app.add_typer(plot.app, name="plot")
 

@@ -47,14 +47,13 @@ def list_data() -> None:
 
 
 def _stores_table(title: str, stores: list["Store"]) -> Table:
+    from p2v.data.splits import count
+
     rows = []
     for store in stores:
-        shapes = [
-            sum(len(rows) for name, rows in store.splits.items() if name.endswith(side))
-            for side in ("train", "val", "test")
-        ]
+        shapes = [count(store.splits, side) for side in ("train", "val", "test")]
         counts = [*shapes, len(store.schema.classes), len(store.schema.parts)]
-        rows.append([store.name, *(f"{count:,}" for count in counts), store.schema.up or "unknown"])
+        rows.append([store.name, *(f"{number:,}" for number in counts), store.schema.up or "unknown"])
     notes = [
         f"Incomplete: {len(store.provenance.skipped):,} of the files of {store.name} could not be read."
         for store in stores

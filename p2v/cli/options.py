@@ -73,12 +73,11 @@ def open_store(data: str, wanted: str, up: str | None) -> "Store":
 
 def open_test_store(data: str, model_up: str | None, up: str | None) -> "Store":
     """Files with no stated up axis are taken to stand like the model's training files."""
-    from p2v.data.prepare import open_data
-
-    if up is None and model_up in ("x", "z") and Path(data).exists() and open_data(data).schema.up is None:
-        display.say(f"Up axis: {model_up}, like the model's training files. Change it with --up.")
-        up = model_up
-    return open_store(data, "", up)
+    store = open_store(data, "", up)
+    if store.schema.up or not model_up:
+        return store
+    display.say(f"Up axis: {model_up}, like the model's training files. Change it with --up.")
+    return store.assuming(model_up)
 
 
 def describe_store(store: "Store", most_files: int) -> None:

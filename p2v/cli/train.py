@@ -165,9 +165,7 @@ def _finetunings(
     from p2v.experiments.study import finetuning_name
 
     parent: Parent | None = Parent.named(checkpoint) if checkpoint else None if scratch else default_parent()
-    if parent and store.schema.up is None and (axis := parent.checkpoint.schema.up):
-        if axis != "y":
-            raise P2VError(f"{parent.name} was trained on {axis}-up files. Say how these stand, as in: --up {axis}")
+    if parent and store.schema.up is None and parent.checkpoint.schema.up == "y":
         display.say("Up axis: unknown, so the files are taken to be y-up like the checkpoint's. If not, pass --up.")
     settings = starting_from(settings, parent.checkpoint.settings if parent else None, given)
     name = finetuning_name(recipe.name_of(path), settings) + ("-scratch" if scratch else "")

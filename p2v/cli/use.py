@@ -122,11 +122,11 @@ def embed(
     if out.suffix.lower() != ".npz":
         raise P2VError(f"--out {out} must end in .npz.")
     inputs = Inputs(paths)
-    from p2v.inference.collection import is_collection, write_collection
+    from p2v.data.arrays import is_collection
+    from p2v.inference.collection import write_collection
 
     if out.exists() and not is_collection(out):
         raise P2VError(f"{out} exists and was not written by p2v embed. Choose another name.")
-    inputs.items = [item for item in inputs.items if item.path.suffix != ".npz" or not is_collection(item.path)]
     model = o.open_model(model_name, device, precision, up)
     verb = "Replaced" if out.exists() else "Wrote"
     count = write_collection(out, model, inputs.shapes(model, up, originals=level == "point"), level, up)

@@ -1,5 +1,7 @@
 """Unpacking zip and tar archives, whatever they are called."""
 
+import errno
+import lzma
 import shutil
 import tarfile
 import zipfile
@@ -20,7 +22,7 @@ FREE_EXPANSION_BYTES = 1 << 30
 MAX_MEMBERS = 2_000_000
 
 Member = tuple[str, int, Callable[[], IO[bytes] | None]]  # name, size, and how to open it
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError)
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 
 
 @contextmanager
@@ -30,13 +32,15 @@ def _members(path: Path) -> Iterator[Iterator[Member]]:
             is_zip = file.read(2) == b"PK"
         if is_zip:
             with zipfile.ZipFile(path) as zipped:
-                infos = [info for info in zipped.infolist() if not info.is_dir()]
+                infos = [info for info in zipped.infolist() if not info.filename.endswith("/")]
                 _check_limits(path, len(infos), sum(info.file_size for info in infos))
                 yield ((info.filename, info.file_size, partial(zipped.open, info)) for info in infos)
         else:
             with tarfile.open(path) as tar:  # links and devices are left out
                 yield ((info.name, info.size, partial(tar.extractfile, info)) for info in tar if info.isfile())
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a fault of the disk
+            raise
         raise P2VError(f"{path} is cut short or is not an archive ({first_line(error)}). Fetch it again.") from None
 
 

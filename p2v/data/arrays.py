@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from p2v.data.cloud import MAX_POINTS, Geometry, check_limit
-from p2v.data.labels import as_labels, find_labels, plain_name
+from p2v.data.labels import as_labels, find_labels, plain_name, unnamed_labels
 from p2v.errors import P2VError
 
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5")
@@ -25,6 +25,8 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
             file.visititems(lambda name, item: arrays.update({name: item}) if hasattr(item, "shape") else None)
             yield arrays
     elif path.suffix.lower() == ".npz":
+        if is_collection(path):
+            raise P2VError("is a collection from p2v embed; pass the shapes themselves")
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > 24 * MAX_POINTS:
                 raise P2VError(f"unpacks to more than the limit of {MAX_POINTS:,} points; split it")
@@ -33,6 +35,15 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
     else:
         array = np.load(path, mmap_mode="r" if path.stat().st_size > 1 << 22 else None)
         yield {name: array[name] for name in array.dtype.names} if array.dtype.names else {"points": array}
+
+
+def is_collection(path: Path) -> bool:
+    """Whether `p2v embed` wrote this file, perhaps beside the shapes."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {"embeddings.npy", "fingerprint.npy"} <= set(archive.namelist())
+    except Exception:
+        return False  # reading it will say why
 
 
 def _is_pickled(archive: Any, name: str) -> bool:
@@ -88,4 +99,4 @@ def _point_labels(cloud: np.ndarray, arrays: Mapping[str, Any], labels: str | No
     if labels and labels.isdecimal() and 0 < int(labels) <= cloud.shape[1]:
         return as_labels(cloud[:, int(labels) - 1], cloud, labels)
     named = find_labels(arrays, arrays.__getitem__, cloud, labels)
-    return as_labels(cloud[:, -1], cloud, None) if named is None and cloud.shape[1] in (4, 7) else named
+    return unnamed_labels(cloud[:, -1], cloud) if named is None and cloud.shape[1] in (4, 7) else named

@@ -15,7 +15,7 @@ from p2v.data import catalog
 from p2v.data.folders import Source
 from p2v.data.labels import UNLABELLED
 from p2v.data.reading import Item, Options, in_ranges, read
-from p2v.data.splits import held_out
+from p2v.data.splits import count, held_out, plain_class
 from p2v.data.store import Provenance, Schema, write_index
 from p2v.data.workers import in_groups, in_parallel
 from p2v.errors import P2VError
@@ -43,8 +43,7 @@ def _write_shard(shard: _Shard) -> list[dict[str, Any]]:
         lines.append({"name": shape.name, "split": shape.split, "label": shape.label, "problem": shape.problem})
         if cloud := shape.cloud:
             own_parts = [] if cloud.labels is None else np.unique(cloud.labels).tolist()
-            lines[-1] |= {"size": len(cloud.points), "parts": own_parts, "dropped": cloud.dropped}
-            lines[-1]["key"] = _shape_key(cloud.points)
+            lines[-1] |= {"size": len(cloud.points), "parts": own_parts, "dropped": cloud.dropped, "key": cloud.key}
             points.append(cloud.points)
             parts.append(np.full(len(cloud.points), UNLABELLED, np.int32) if cloud.labels is None else cloud.labels)
     with replacing(shard.stem.with_suffix(".npz")) as temporary, temporary.open("wb") as file:
@@ -53,12 +52,6 @@ def _write_shard(shard: _Shard) -> list[dict[str, Any]]:
     with replacing(lines_path) as temporary:
         temporary.write_text(json.dumps(lines))
     return lines
-
-
-def _shape_key(points: np.ndarray) -> int:
-    """Equal for copies of a shape, in any units: cleaning has put their points in the same order."""
-    coarse = np.floor(points[:64] * 499.7 + 0.318).astype(np.int16, order="C")
-    return int.from_bytes(hashlib.sha256(coarse.tobytes() + str(len(points)).encode()).digest()[:7], "big")
 
 
 def build(source: Source, options: Options, provenance: Provenance, scratch: Path) -> tuple[Path, Schema]:
@@ -82,7 +75,8 @@ def build(source: Source, options: Options, provenance: Provenance, scratch: Pat
         raise P2VError(
             f"No file has a label per point in {options.labels}. For a label per file, use a folder per class."
         )
-    splits, drawn = _splits([shape["split"] for shape in shapes], labels, keys, len(classes) > 1 or bool(parts))
+    labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
+    splits, drawn = _splits([shape["split"] for shape in shapes], labels, keys, labelled)
     notes = source.notes + _notes(shapes, splits, drawn) + _separate(shapes, splits, keys, source.published)
     benchmark = source.layout if source.layout and _is_complete(source, splits, sizes, notes) else None
     schema = Schema(classes, parts, class_parts, options.up, options.pool, benchmark)
@@ -129,7 +123,9 @@ def _classes(shapes: list[dict[str, Any]], source: Source) -> tuple[list[str], n
             return source.classes[label]
         return None if label is None else str(label)
 
+    spellings: dict[str, str] = {}  # train/Chair and test/chair are one class
     names = [name(shape["label"]) for shape in shapes]
+    names = [name and spellings.setdefault(plain_class(name), name) for name in names]
     present = {name for name in names if name is not None}
     extra = sorted(present - set(source.classes), key=lambda name: (len(name) * name.isdecimal(), name))
     classes = source.classes + extra
@@ -151,14 +147,17 @@ def _parts(
 
 
 def _splits(
-    given: list[str | None], labels: np.ndarray, keys: np.ndarray, labelled: bool
+    given: list[str | None], labels: np.ndarray, keys: np.ndarray, labelled: np.ndarray
 ) -> tuple[dict[str, np.ndarray], bool]:
     names = np.array([name or "train" for name in given], object)
+    for name in ("val", "test"):
+        if labelled.any() and not labelled[names == name].any():  # nothing there can be scored
+            names[names == name] = "train"
     if "test" not in names:  # then the validation split is scored, and chooses nothing
         names[names == "val"] = "test"
-    drawn = labelled and set(names) == {"train"}
+    drawn = bool(labelled.any()) and set(names) == {"train"}
     if drawn:
-        names[held_out(labels, keys, TEST_SHARE)] = "test"
+        names[labelled] = np.where(held_out(labels[labelled], keys[labelled], TEST_SHARE), "test", "train")
     return {name: np.flatnonzero(names == name) for name in sorted(set(names))}, drawn
 
 
@@ -196,7 +195,7 @@ def _separate(
 
 def _is_complete(source: Source, splits: dict[str, np.ndarray], sizes: np.ndarray, notes: list[str]) -> bool:
     entry = catalog.entries()[source.layout or ""]
-    found = [sum(len(rows) for name, rows in splits.items() if name.endswith(side)) for side in ("train", "test")]
+    found = [count(splits, side) for side in ("train", "test")]
     points = entry.get("points", 0)
     if "sizes" not in entry or (found == entry["sizes"] and sizes.min() >= points):
         return "sizes" in entry

@@ -1,6 +1,7 @@
 """Cleaning one cloud, so that units, offset, order, repeats and stray points make no difference."""
 
 import functools
+import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -33,24 +34,34 @@ class Cloud:
     labels: np.ndarray | None
     center: np.ndarray  # of the original coordinates
     radius: float
+    key: int  # equal for copies of a shape
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def normalize(points: np.ndarray, center: np.ndarray, radius: float, up: str | None) -> np.ndarray:
+def turned(points: np.ndarray, up: str | None) -> np.ndarray:
+    """(..., 3) from the files' axes to y-up."""
     axes, signs = TO_Y_UP[up or "y"]
-    return ((points - center)[:, axes] / (np.array(signs) * radius)).astype(np.float32)
+    return points[..., axes] * np.array(signs, points.dtype) if up in ("x", "z") else points
+
+
+def turned_back(points: np.ndarray, up: str | None) -> np.ndarray:
+    axes, signs = TO_Y_UP[up or "y"]  # each rotation's axes are their own inverse
+    return (points * np.array(signs, points.dtype))[..., axes] if up in ("x", "z") else points
+
+
+def normalize(points: np.ndarray, center: np.ndarray, radius: float, up: str | None) -> np.ndarray:
+    return turned(((points - center) / radius).astype(np.float32), up)
 
 
 def clean(geometry: Geometry, up: str | None, pool: int, keep_all: bool = False) -> Cloud:
     """The one path from raw coordinates to what models see: `pool` points, or all with `keep_all`."""
-    points, labels = _as_coordinates(geometry.points), geometry.labels
+    # Turn first, so that the canonical order is that of the upright cloud.
+    points, labels = turned(_as_coordinates(geometry.points), up), geometry.labels
     dropped: Counter[str] = Counter()
-    if up in ("x", "z"):  # turn first, so that the canonical order is that of the upright cloud
-        points = points[:, TO_Y_UP[up][0]] * TO_Y_UP[up][1]
     is_mesh = geometry.faces is not None and len(geometry.faces) > 0
     if is_mesh:
         assert geometry.faces is not None
-        points, nearest_vertex = sample_surface(points, geometry.faces, pool)
+        points, nearest_vertex, face_centers = sample_surface(points, geometry.faces, pool)
         labels = None if labels is None else labels[nearest_vertex]
     columns = np.ascontiguousarray(points.T)  # NumPy is far faster along long rows
     finite = np.flatnonzero(np.isfinite(columns).all(0))
@@ -71,9 +82,9 @@ def clean(geometry: Geometry, up: str | None, pool: int, keep_all: bool = False)
     radius = _radius(columns, center)
     shuffle = _shuffle(len(kept), len(kept) if keep_all else pool)
     upright = normalize(columns.take(shuffle, axis=1).T, center, radius, None)
-    axes, signs = TO_Y_UP[up or "y"]
-    original_center = (center * signs)[axes]  # each rotation's axes are their own inverse
-    return Cloud(upright, None if labels is None else labels[kept[shuffle]], original_center, radius, +dropped)
+    labels = None if labels is None else labels[kept[shuffle]]
+    key = _key(turned_back(face_centers if is_mesh else columns.T, up).T)
+    return Cloud(upright, labels, turned_back(center, up), radius, key, +dropped)
 
 
 def as_published(geometry: Geometry, pool: int) -> Cloud:
@@ -86,9 +97,20 @@ def as_published(geometry: Geometry, pool: int) -> Cloud:
     center = columns.mean(1)
     radius = _radius(columns, center)
     if geometry.labels is None:
-        return Cloud(normalize(points[:pool], center, radius, None), None, center, radius)
+        return Cloud(normalize(points[:pool], center, radius, None), None, center, radius, _key(columns))
     shuffle = _shuffle(len(points), len(points))  # files may list one part after another
-    return Cloud(normalize(points[shuffle], center, radius, None), geometry.labels[shuffle], center, radius)
+    return Cloud(
+        normalize(points[shuffle], center, radius, None), geometry.labels[shuffle], center, radius, _key(columns)
+    )
+
+
+def _key(columns: np.ndarray) -> int:
+    """A hash of rounded second and third moments, which units, offset, order and thinning do not change."""
+    centered = columns - columns.mean(1, keepdims=True)
+    centered /= max(centered.max(), -centered.min()) or 1
+    moments = np.concatenate([centered @ centered.T, np.square(centered) @ centered.T]) / columns.shape[1]
+    rounded = np.floor(moments * 19_997 + 0.318).astype("<i4")  # round values lie on no boundary
+    return int.from_bytes(hashlib.sha256(rounded.tobytes() + b"%d" % columns.shape[1]).digest()[:7], "big")
 
 
 def _shuffle(count: int, wanted: int) -> np.ndarray:
@@ -160,8 +182,8 @@ def _not_stray(columns: np.ndarray) -> np.ndarray:
     return distances <= (outer[gaps[0]] if len(gaps) else np.inf)
 
 
-def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Points spread over a mesh by area, and the nearest vertex of each. Any order of faces gives the same."""
+def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Points spread by area, the nearest vertex of each, and the faces' centers. The faces' order is immaterial."""
     if faces.min() < 0 or faces.max() >= len(vertices):
         raise P2VError("has faces that name vertices it lacks; export it again")
     order, first = _sorted(vertices.T)
@@ -172,14 +194,15 @@ def sample_surface(vertices: np.ndarray, faces: np.ndarray, count: int) -> tuple
     faces = order[first][faces[face_order[new_face]]]
     a, b, c = (vertices[corner] for corner in faces.T)
     with np.errstate(all="ignore"):
-        areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0).cumsum()
+        areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
+        centers, areas = (a + b + c)[areas > 0] / 3, areas.cumsum()
     if not areas[-1] > 0:
         raise P2VError("is a mesh with no area")
     along, u, v = _uniform(3, count)
     chosen = np.searchsorted(areas, (np.arange(count) + along) / count * areas[-1])
     weights = np.stack([1 - np.sqrt(u), np.sqrt(u) * (1 - v), np.sqrt(u) * v], 1)
     points = a[chosen] + weights[:, 1:2] * (b - a)[chosen] + weights[:, 2:] * (c - a)[chosen]
-    return points, faces[chosen, weights.argmax(1)]
+    return points, faces[chosen, weights.argmax(1)], centers
 
 
 @functools.lru_cache(8)

@@ -19,6 +19,8 @@ SPLITS = {
     "testing": "test",
 }
 
+Place = tuple[str, ...]  # the folders from the source down to a file
+
 
 @dataclass
 class Source:
@@ -40,7 +42,8 @@ def own_data(files: list[Path], root: Path, shown: Path) -> Source:
     if not files:
         raise P2VError(" ".join([f"{shown} has no point clouds or meshes.", *notes, "p2v reads", *SUFFIXES]))
     places = [path.parts[len(root.parts) : -1] for path in files]
-    groups = [[name for name in place if name.lower() not in SPLITS] for place in places]
+    roles = _roles(set(places))
+    groups = [roles[place][1] for place in places]
     # A folder that holds everything, such as an archive's top folder, is no class.
     while len({group[0] for group in groups if group}) == 1 and any(len(group) > 1 for group in groups):
         groups = [group[1:] for group in groups]
@@ -49,17 +52,39 @@ def own_data(files: list[Path], root: Path, shown: Path) -> Source:
         labels = [None] * len(labels)
     optional = likely_notes(files, in_folder=[label is not None for label in labels])
     items = [
-        Item(path, "/".join((*place, path.name)), _split(place, path), label, optional=is_optional)
+        Item(path, "/".join((*place, path.name)), roles[place][0] or _split_in_name(path), label, optional=is_optional)
         for path, place, label, is_optional in zip(files, places, labels, optional)
     ]
     return _as_modelnet(items) or Source(items, notes=notes)
 
 
-def _split(place: tuple[str, ...], path: Path) -> str | None:
-    words = list(place)
-    if path.suffix.lower() in (".h5", ".hdf5") or path.stem.lower() in SPLITS:  # stacks: train0.h5, test.npz
-        words += re.findall(r"[a-zA-Z]+", path.stem)
-    return next((SPLITS[word.lower()] for word in words if word.lower() in SPLITS), None)
+def _roles(places: set[Place]) -> dict[Place, tuple[str | None, list[str]]]:
+    """Each folder's split, and the names in its path that are not splits."""
+    folders = {place[:depth] for place in places for depth in range(1, len(place) + 1)}
+    beside_others = {folder[:-1] for folder in folders if folder[-1].lower() not in SPLITS}
+    beside_splits = {folder[:-1] for folder in folders if SPLITS.get(folder[-1].lower(), "train") != "train"}
+    among_classes = beside_others - beside_splits
+    holding_others = {folder[:depth] for folder in beside_others for depth in range(len(folder) + 1)}
+
+    def is_split(folder: Place) -> bool:
+        """Beside bus/ and car/, a train/ that holds no classes is one itself."""
+        name, parent = folder[-1].lower(), folder[:-1]
+        is_vehicle = name == "train" and parent in among_classes and folder not in holding_others
+        return name in SPLITS and not is_vehicle
+
+    splits = set(filter(is_split, folders))
+    roles = {}
+    for place in places:
+        steps = [(name, place[: depth + 1] in splits) for depth, name in enumerate(place)]
+        split = next((SPLITS[name.lower()] for name, splits_data in steps if splits_data), None)
+        roles[place] = split, [name for name, splits_data in steps if not splits_data]
+    return roles
+
+
+def _split_in_name(path: Path) -> str | None:
+    """For stacks, such as train0.h5 and test.npz."""
+    words = re.findall(r"[a-z]+", path.stem.lower()) if path.suffix.lower() in (".h5", ".hdf5") else [path.stem.lower()]
+    return next((SPLITS[word] for word in words if word in SPLITS), None)
 
 
 def _as_modelnet(items: list[Item]) -> Source | None:

@@ -9,7 +9,7 @@ from p2v.errors import P2VError
 
 LABEL_NAMES = ["label", "labels", "part", "parts", "partid", "pid", "seg", "segment", "class", "classid"]
 UNLABELLED = np.iinfo(np.int32).min
-MAX_GUESSED_PARTS = 4096  # per file; more distinct values are a measurement, such as intensity
+MAX_UNNAMED_PARTS = 64  # per file; more distinct values are a measurement, such as intensity
 
 
 def plain_name(name: str) -> str:
@@ -22,12 +22,16 @@ def as_labels(values: np.ndarray, points: np.ndarray, requested: str | None) -> 
     values = np.asarray(values).reshape(-1)
     if values.dtype.kind in "fiub" and len(values) == len(points):
         values = np.where(np.isfinite(points[:, :3]).all(1), values, 0)
-        whole = (np.abs(values) < 2**31).all() and (values == np.round(values)).all()
-        if whole and (requested or len(np.unique(values[: 1 << 16])) <= MAX_GUESSED_PARTS):
+        if (np.abs(values) < 2**31).all() and (values == np.round(values)).all():
             return values.astype(np.int32)
     if requested:
         raise P2VError(f"has labels in {requested} that are not one whole number per point")
     return None
+
+
+def unnamed_labels(values: np.ndarray, points: np.ndarray) -> np.ndarray | None:
+    """A table's last column, if it looks like labels."""
+    return as_labels(values, points, None) if len(np.unique(values[: 1 << 16])) <= MAX_UNNAMED_PARTS else None
 
 
 def find_labels(

@@ -135,9 +135,9 @@ def _check(source: Path, given: dict[str, Any], name: str | None) -> None:
 
 def _files(source: Path) -> list[Path]:
     if source.is_dir():
-        own = (data_home().resolve(),) if not source.is_relative_to(data_home().resolve()) else ()
-        inside = [f"{folder}{os.sep}" for folder in own if folder.is_relative_to(source)]
-        return [path for path in walk(source) if not inside or not str(path).startswith(inside[0])]
+        home = data_home().resolve()  # which may lie inside the source, or hold it
+        own = () if source.is_relative_to(home) else f"{home}{os.sep}"
+        return [path for path in walk(source) if not str(path).startswith(own)]
     lists = [source.with_name(name) for name in ("train.txt", "test.txt") if not holds_shapes(source)]
     return [source, *(path for path in lists if path.is_file())]  # ShapeNet55's lists come separately
 
@@ -186,7 +186,8 @@ def _sources(source: Path, files: list[Path], unpacked: Path) -> list[Source]:
         packed = [source]
     if packed and not loose:  # beside loose shapes, an archive is a backup of them
         for path in packed:
-            archives.unpack(path, unpacked / path.name.partition(".")[0] if len(packed) > 1 else unpacked)
+            place = path.with_name(re.sub(r"(\.tar)?\.\w+$", "", path.name)).relative_to(root)
+            archives.unpack(path, unpacked / place if len(packed) > 1 else unpacked)
         members = walk(unpacked) if unpacked.exists() else []
         return recognise(members + files) or [own_data(members, unpacked, source)]
     authors_lists = sorted((root.parent / ".metadata" / "ShapeNet55").glob("t*.txt"))

@@ -16,7 +16,7 @@ from p2v.errors import MissingExtra, P2VError, first_line
 
 TEXT_SUFFIXES = (".xyz", ".pts", ".asc", ".txt", ".csv", ".tsv")
 SUFFIXES = (*arrays.SUFFIXES, *TEXT_SUFFIXES, *formats.READERS)
-_PAPERWORK = re.compile(r"read[ _-]?me|licen[cs]e|copying|change(log|s)\b|notes?\b|requirements", re.IGNORECASE)
+_PAPERWORK = re.compile(r"read[ _-]?me.*|licen[cs]e|copying|change(log|s)|notes?|requirements", re.IGNORECASE)
 STACK_BYTES = 1 << 24  # larger stacks are read a range of rows at a time
 
 
@@ -78,7 +78,9 @@ def _raise(error: OSError) -> None:
 
 def holds_shapes(path: Path) -> bool:
     suffix = path.suffix.lower()
-    return suffix in SUFFIXES and not (suffix in (".txt", ".csv") and _PAPERWORK.match(path.name))
+    if suffix in (".txt", ".csv"):
+        return not _PAPERWORK.fullmatch(path.stem)
+    return suffix in SUFFIXES and not (suffix == ".npz" and arrays.is_collection(path))
 
 
 def likely_notes(files: list[Path], in_folder: list[bool]) -> list[bool]:
@@ -145,7 +147,8 @@ def _shapes(item: Item, options: Options) -> Iterator[Shape]:
         for row, geometry, label in arrays.read_arrays(path, options.labels, slice(*item.rows or [None])):
             label = label.decode(errors="replace") if isinstance(label, bytes) else label
             name = item.name if row is None else f"{item.name}[{row}]"
-            yield Shape(name, item.split, item.label if label is None else item.label or label, geometry)
+            by_folder = label is None or (row is None and item.label)  # a stack's folder may be only a batch
+            yield Shape(name, item.split, item.label if by_folder else label, geometry)
     elif suffix in (".pkl", ".dat") and options.published:
         for row, (points, label, side) in enumerate(read_pickle(path)):
             split = f"{item.split}_{side}" if side else item.split

@@ -1,6 +1,7 @@
 """Which shapes of a store a run trains on, and which it is scored on."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,15 +30,16 @@ class Shapes:
     def at_most(self, count: int) -> "Shapes":
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 
+    def without(self, keys: list[int]) -> "Shapes":
+        return self[~np.isin(self.store.keys[self.rows], keys)]
+
     def labelled_as(self, classes: list[str]) -> "Shapes":
         """The same shapes with their classes matched to a model's, by name."""
         own = self.store.schema.classes
         if not own or not classes:
             return self
-        # An exact name wins; otherwise "Night stand" is "night_stand".
-        known = {_plain(name): number for number, name in enumerate(classes)}
-        known |= {name: number for number, name in enumerate(classes)}
-        positions = np.array([known.get(name, known.get(_plain(name), -1)) for name in own])
+        known = {plain_class(name): number for number, name in enumerate(classes)}
+        positions = np.array([known.get(plain_class(name), -1) for name in own])
         stored = self.store.labels[self.rows]
         if unknown := [own[label] for label in np.unique(stored) if positions[label] < 0]:
             raise P2VError(
@@ -47,8 +49,9 @@ class Shapes:
         return Shapes(self.store, self.rows, positions[stored])
 
 
-def _plain(name: str) -> str:
-    return name.casefold().replace(" ", "_").replace("-", "_")
+def plain_class(name: str) -> str:
+    """`Night stand` is `night_stand`, but `A` is not `a`, nor `-1` `_1`."""
+    return re.sub(r"(?<=\w)[ -](?=\w)", "_", name.casefold()) if len(name) > 1 else name
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Splits:
 def split(store: Store, *names: str) -> Shapes:
     rows = np.concatenate([store.splits.get(name, np.zeros(0, int)) for name in names])
     return Shapes(store, rows, store.labels[rows])
+
+
+def count(splits: dict[str, np.ndarray], side: str) -> int:
+    """The shapes on one side, over all few-shot folds if there are any."""
+    return sum(len(rows) for name, rows in splits.items() if name.endswith(side))
 
 
 def fold_name(way: int, shot: int, fold: int) -> str:

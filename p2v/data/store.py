@@ -1,5 +1,6 @@
 """The prepared store: one HDF5 file of cleaned clouds, which is mapped into memory for reading."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from p2v.data.cloud import turned
 from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version
 
@@ -65,11 +67,29 @@ class Store:
         except (OSError, KeyError, json.JSONDecodeError):
             raise P2VError(f"{path} is damaged or is not a p2v store. Prepare its source again.") from None
         self.sizes = np.diff(self.offsets)
+        self._assumed_up: str | None = None
+
+    def assuming(self, up: str) -> "Store":
+        """Data of unknown axis, turned as it is read. The file stays as it is."""
+        view = copy.copy(self)
+        view.schema, view._assumed_up = dataclasses.replace(self.schema, up=up), up
+        return view
 
     def cloud(self, row: int, limit: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """A shape's first `limit` points, which are a fair sample of it, and their part labels."""
         span = slice(self.offsets[row], self.offsets[row] + min(self.sizes[row], limit or sys.maxsize))
-        return self.points[span], None if self.parts is None else self.parts[span]
+        return turned(self.points[span], self._assumed_up), None if self.parts is None else self.parts[span]
+
+
+def check_up_axes(model: Schema, store: Store) -> None:
+    """Shapes of unknown axis were never turned, so they match only others that were not."""
+    if model.up in ("x", "z") and store.schema.up is None:
+        raise P2VError(f"The model was trained on {model.up}-up files. Say how these stand, as in: --up {model.up}")
+    if model.up is None and store.schema.up in ("x", "z"):
+        raise P2VError(
+            f"The model was trained on files with no stated up axis, and {store.name} is {store.schema.up}-up, "
+            "so they may not stand alike. Train it again with --up."
+        )
 
 
 def _mapped(dataset: h5py.Dataset, path: Path) -> np.ndarray:

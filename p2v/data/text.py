@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from p2v.data.cloud import Geometry, check_limit
-from p2v.data.labels import LABEL_NAMES, as_labels, plain_name
+from p2v.data.labels import LABEL_NAMES, as_labels, plain_name, unnamed_labels
 from p2v.errors import P2VError
 
 HEAD_LINES = 200
@@ -35,7 +36,9 @@ class _Dialect:
     delimiter: str | None
     start: int  # the first line of data
     decimal_comma: bool
-    columns: list[int]  # x, y, z and, if there is one, the label
+    columns: list[int]  # x, y, z, then the label and the row number if there are any
+    label: Literal["named", "last", None]
+    numbered: bool
 
 
 def read_text(path: Path, labels: str | None) -> Geometry:
@@ -49,7 +52,12 @@ def read_text(path: Path, labels: str | None) -> Geometry:
             line, count = line + len(lines), count + len(blocks[-1])
             check_limit(count)
     table = np.concatenate(blocks)
-    return Geometry(table[:, :3], None, as_labels(table[:, 3], table, labels) if table.shape[1] > 3 else None)
+    points = table[:, :3]
+    if dialect.numbered and (np.diff(table[:, -1]) <= 0).any():
+        raise P2VError("has a first column that could be x or a row number; name the columns in a line such as x y z i")
+    if dialect.label == "last":
+        return Geometry(points, None, unnamed_labels(table[:, 3], points))
+    return Geometry(points, None, as_labels(table[:, 3], points, labels) if dialect.label else None)
 
 
 def _fields(line: str, delimiter: str | None) -> list[str]:
@@ -87,9 +95,19 @@ def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
     if filled == [str(number) for number in range(len(filled))] and len(sample) == SAMPLE_ROWS:
         start += 1  # pandas names unnamed columns 0, 1, 2
     rows = list(filter(_is_row, (_fields(line, delimiter) for line in head[start : start + SAMPLE_ROWS]))) or rows
-    columns = _columns(head[:start], rows, delimiter, labels, suffix)
+    width = int(np.median([len(row) - (row[-1] == "") for row in rows]))
+    names = _header(head[:start], delimiter, width)
+    axes, row_number = (_named_axes(names), []) if names else _unnamed_axes(rows, width)
+    label = _label_column(names, axes, width, labels, suffix)
     either_end = rows + readings[DELIMITERS.index(delimiter)]
-    return _Dialect(delimiter, start, _has_decimal_commas(either_end, columns, delimiter), columns)
+    return _Dialect(
+        delimiter,
+        start,
+        decimal_comma=_has_decimal_commas(either_end, axes, delimiter),
+        columns=axes + label + row_number,
+        label=None if not label else "named" if names or labels else "last",
+        numbered=bool(row_number),
+    )
 
 
 def _resembles(fields: list[str], typical: list[str]) -> bool:
@@ -101,7 +119,7 @@ def _resembles(fields: list[str], typical: list[str]) -> bool:
 
 
 def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: str | None) -> bool:
-    values = [row[column] for row in rows for column in columns[:3] if column < len(row)]
+    values = [row[column] for row in rows for column in columns if column < len(row)]
     with_comma = next((value for value in values if "," in value and _NUMBER.fullmatch(value)), None)
     if with_comma and any("." in value for value in values):
         raise P2VError(f"mixes commas and points in numbers such as {with_comma}; save it without thousands separators")
@@ -113,25 +131,22 @@ def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: st
     return with_comma is not None
 
 
-def _columns(
-    above: list[str], rows: list[list[str]], delimiter: str | None, labels: str | None, suffix: str
-) -> list[int]:
-    width = int(np.median([len(row) - (row[-1] == "") for row in rows]))
-    names = _header(above, delimiter, width)
-    if names:
-        found = [[n for n, name in enumerate(names) if axis.fullmatch(name)] for axis in _AXES]
-        exact = [[n for n, name in enumerate(names) if name == axis] for axis in "xyz"]
-        columns = [(literal or matches)[0] for literal, matches in zip(exact, found)]
-        if any(len(literal) > 1 for literal in exact):
-            raise P2VError("names two columns alike; keep one each of x, y and z")
-    else:
-        numeric = [n for n in range(width) if any(n < len(row) and _NUMBER.fullmatch(row[n]) for row in rows)]
-        firsts = [row[numeric[0]] for row in rows] if numeric else []
-        counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {1}
-        columns = numeric[1:4] if counts_rows and len(numeric) > 3 else numeric[:3]
-        if len(columns) < 3:
-            raise P2VError("has rows of differing lengths; give every point its x, y and z")
-    return columns + _label_column(names, columns, width, labels, suffix)
+def _named_axes(names: list[str]) -> list[int]:
+    found = [[n for n, name in enumerate(names) if axis.fullmatch(name)] for axis in _AXES]
+    exact = [[n for n, name in enumerate(names) if name == axis] for axis in "xyz"]
+    if any(len(literal) > 1 for literal in exact):
+        raise P2VError("names two columns alike; keep one each of x, y and z")
+    return [(literal or matches)[0] for literal, matches in zip(exact, found)]
+
+
+def _unnamed_axes(rows: list[list[str]], width: int) -> tuple[list[int], list[int]]:
+    """The columns of x, y and z, and that of the row numbers if the first rows seem to have them."""
+    numeric = [n for n in range(width) if any(n < len(row) and _NUMBER.fullmatch(row[n]) for row in rows)]
+    if len(numeric) < 3:
+        raise P2VError("has rows of differing lengths; give every point its x, y and z")
+    firsts = [row[numeric[0]] for row in rows]
+    counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {1}
+    return (numeric[1:4], numeric[:1]) if counts_rows and len(numeric) > 3 else (numeric[:3], [])
 
 
 def _header(above: list[str], delimiter: str | None, width: int) -> list[str]:

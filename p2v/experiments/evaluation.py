@@ -3,7 +3,7 @@
 import numpy as np
 
 from p2v.data.splits import Shapes, Splits, check_labels, split, usable
-from p2v.data.store import Store
+from p2v.data.store import Store, check_up_axes
 from p2v.errors import P2VError
 from p2v.hardware import Hardware
 from p2v.progress import notice
@@ -15,15 +15,10 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
     """The data's test split or, if it came without one, every shape. Never those that the model trained on."""
     task, schema = checkpoint.settings.task, checkpoint.schema
     check_labels(store, task, classes_needed=1)
-    if (schema.up is None) != (store.schema.up is None) and (schema.up or store.schema.up) != "y":
-        raise P2VError(
-            f"The model's training data had up axis {schema.up or 'unknown'}, and {store.name} has "
-            f"{store.schema.up or 'unknown'}, so they may not stand alike. Train it again with the same --up."
-        )
+    check_up_axes(schema, store)
     has_split = "test" in store.splits and not store.provenance.split_is_drawn
     shapes = split(store, *(["test"] if has_split else store.splits))
-    seen = [key for entry in checkpoint.lineage for key in entry.get("seen", [])]
-    total, shapes = len(shapes), shapes[~np.isin(store.keys[shapes.rows], seen)]
+    total, shapes = len(shapes), shapes.without(checkpoint.seen)
     if not has_split or len(shapes) < total:
         notice(f"Scoring every shape that the model did not train on: {len(shapes):,} of {total:,}.")
     shapes = usable(shapes, task)
@@ -48,6 +43,7 @@ def evaluate(checkpoint: Checkpoint, store: Store, hardware: Hardware, votes: in
     if checkpoint.settings.supervised:
         scores = task.score(test_shapes(checkpoint, store), hardware, votes)
     else:
+        check_up_axes(checkpoint.schema, store)
         train, val, test = (split(store, name) for name in ("train", "val", "test"))
         scores = task.evaluate(Splits(train or test, val, test if train else train, store.schema), hardware, True)
         scores |= {"accuracy": scores["probe_accuracy"]} if "probe_accuracy" in scores else {}

@@ -105,22 +105,26 @@ def runs_table(runs: list[Run]) -> Table:
     return Table("Runs", ["Run", "Data", "Result", "%"], rows)
 
 
-def find_study(name: str) -> Path | None:
-    places = (Path(name), RUNS / "studies" / f"{name}.json")
-    return next((path for path in places if path.suffix == ".json" and path.is_file()), None)
+def find_studies(name: str) -> list[Path]:
+    """The record of a study or, failing that, those of its variants, such as table5-small."""
+    for path in (Path(name), RUNS / "studies" / f"{name}.json"):
+        if path.suffix == ".json" and path.is_file() and path.resolve().parent.name == "studies":
+            return [path]
+    variants = (path for path in RUNS.glob("studies/*.json") if path.name.startswith(f"{name}-"))
+    return [] if runs_under(Path(name)) else sorted(variants)
 
 
 def tables(targets: list[str]) -> list[Table]:
     """Of studies, runs, and folders of either."""
     studies, runs = [], []
     for target in targets or [str(RUNS)]:
-        if study := find_study(target):
-            studies.append(study)
+        if named := find_studies(target):
+            studies += named
         elif found := runs_under(Path(target)):
             studies += sorted(Path(target).glob("studies/*.json"))
             runs += found
-        elif variants := sorted(RUNS.glob(f"studies/{Path(target).name}-*.json")):
-            studies += variants
+        elif Path(target).is_file():
+            raise P2VError(f"{target} is a file. Pass a run's folder, or a study's name.")
         elif target in PAPER_STUDIES:
             raise P2VError(f"{target} has not run yet. Run it with: p2v ablate {target}")
         else:

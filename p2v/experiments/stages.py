@@ -1,5 +1,6 @@
 """One training from start to results: where it starts, which folder it gets, and whether it is done."""
 
+import dataclasses
 import functools
 import gc
 import itertools
@@ -15,7 +16,7 @@ import torch
 from p2v import __version__, distributed, recipe, tasks
 from p2v.data.batches import steps_per_epoch
 from p2v.data.splits import Splits, select
-from p2v.data.store import Store
+from p2v.data.store import Store, check_up_axes
 from p2v.errors import P2VError
 from p2v.files import locked
 from p2v.hardware import Hardware
@@ -83,6 +84,11 @@ class Stage:
     def __init__(self, name: str, settings: Settings, store: Store, parent: Parent | None) -> None:
         self.name, self.store, self.parent = name, store, parent
         self.data: Splits = select(store, settings)
+        self.scored = len(self.data.val) + len(self.data.test)
+        if parent:
+            check_up_axes(parent.checkpoint.schema, store)
+            val, test = (shapes.without(parent.checkpoint.seen) for shapes in (self.data.val, self.data.test))
+            self.data = dataclasses.replace(self.data, val=val, test=test)
         if settings.train.steps:
             per_epoch = steps_per_epoch(len(self.data.train), settings.train.batch_size)
             settings = settings.resized(max(1, round(settings.train.steps / per_epoch)))
@@ -188,6 +194,8 @@ class Stage:
     def _mention_data(self) -> None:
         if self.unrotated:
             notice("The data's up axis is unknown, so shapes are not rotated in training. State it with --up.")
+        if seen := self.scored - len(self.data.val) - len(self.data.test):
+            notice(f"{seen:,} shapes are not scored, because the checkpoint has trained on their labels.")
         points = self.settings.data.points
         if sparse := int((self.store.sizes[self.data.train.rows] < 0.9 * points).sum()):
             notice(f"{sparse:,} training shapes have fewer than {points:,} points and are filled in.")

@@ -201,16 +201,17 @@ def _small_finetuning(settings: Settings) -> Settings:
 
 
 def on_data(study: Study, data: str) -> Study:
-    """Every stage on the user's data. Columns that then ask the same thing become one."""
+    """Every stage on the user's data. The paper's columns that then ask the same thing become one."""
     study = changed(study, {"data.name": data})
-    columns: dict[Any, Column] = {}
-    for column in study.columns:
+    columns: dict[str | int, Column] = {}
+    for number, column in enumerate(study.columns):
         about, settings = column.about, column.settings
-        if settings and study.name.startswith(PAPER_STUDIES):
+        if settings and study.name.removesuffix("-small") in PAPER_STUDIES:
             way, shot = settings.data.way, settings.data.labels_per_class
             title = f"{way}-way {shot}-shot" if way else SCORES[about.metric]
-            column = Column(column.name, dataclasses.replace(about, title=title), settings)
-        columns.setdefault((column.about.title, column.about.metric), column)
+            columns.setdefault(title, Column(column.name, dataclasses.replace(about, title=title), settings))
+        else:
+            columns[number] = column
     return dataclasses.replace(study, name=f"{study.name}-{Path(data).resolve().stem}", columns=list(columns.values()))
 
 

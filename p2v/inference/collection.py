@@ -48,14 +48,6 @@ def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: s
     return len(files)
 
 
-def is_collection(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return {"embeddings.npy", "fingerprint.npy"} <= set(archive.namelist())
-    except (OSError, zipfile.BadZipFile):
-        return False
-
-
 def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 

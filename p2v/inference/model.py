@@ -13,7 +13,7 @@ from torch import Tensor
 
 from p2v.acceleration import Captured
 from p2v.data.batches import Batch, collate, to_device
-from p2v.data.cloud import TO_Y_UP, Geometry, normalize
+from p2v.data.cloud import Geometry, normalize, turned_back
 from p2v.data.reading import Options, Shape, cleaned, read
 from p2v.data.views import fixed_sample
 from p2v.errors import P2VError, nearest
@@ -191,9 +191,8 @@ class Model:
     def patch_centers(self, shape: Shape, encoded: Encoded, up: str | None) -> np.ndarray:
         """(T, 3), in the input's coordinates."""
         assert shape.cloud
-        axes, signs = TO_Y_UP[up or self.schema.up or "y"]
         centers = (encoded.centers * encoded.radius + encoded.origin)[0].cpu().double().numpy()
-        return (centers * signs)[:, axes] * shape.cloud.radius + shape.cloud.center
+        return turned_back(centers, up or self.schema.up) * shape.cloud.radius + shape.cloud.center
 
     def check_predicts(self, category: str | None = None) -> None:
         if not self.settings.supervised:

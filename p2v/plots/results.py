@@ -7,11 +7,18 @@ from typing import Any
 import numpy as np
 
 from p2v.errors import P2VError
-from p2v.experiments.report import cell_runs, find_study
+from p2v.experiments.report import cell_runs, find_studies
 from p2v.experiments.summary import SCORES, summarize
 from p2v.files import digest, read_json
 from p2v.plots.canvas import figure
 from p2v.training.run import Run, identity, runs_under
+
+
+def _find_study(name: str) -> Path | None:
+    found = find_studies(name)
+    if len(found) > 1:
+        raise P2VError(f"{name} has run in several ways. Pass one of: {', '.join(path.stem for path in found)}")
+    return found[0] if found else None
 
 
 def _groups(targets: list[str]) -> dict[str, list[Run]]:
@@ -19,7 +26,7 @@ def _groups(targets: list[str]) -> dict[str, list[Run]]:
     groups: dict[str, list[Run]] = defaultdict(list)
     labels: dict[str, str] = {}
     for target in targets:
-        if study := find_study(target):
+        if study := _find_study(target):
             record = read_json(study)
             for row in record["rows"]:
                 cells = {tuple(cell["runs"]): (cell, column) for cell, column in zip(row["cells"], record["columns"])}
@@ -62,7 +69,7 @@ def curves(targets: list[str], metric: str | None) -> Any:
 
 
 def efficiency(name: str) -> Any:
-    study = find_study(name)
+    study = _find_study(name)
     if study is None:
         raise P2VError(f"The study {name} has not run. Run it with: p2v ablate {name}")
     record = read_json(study)

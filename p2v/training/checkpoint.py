@@ -39,6 +39,11 @@ class Checkpoint:
         prefix = "backbone."
         return {name.removeprefix(prefix): t for name, t in self.weights.items() if name.startswith(prefix)}
 
+    @property
+    def seen(self) -> list[int]:
+        """The keys of the user's shapes whose labels it has trained on, and that no score may count."""
+        return [key for entry in self.lineage for key in entry.get("seen", [])]
+
     def digest(self) -> str:
         """Equal for checkpoints whose backbones are equal."""
         hashed = hashlib.sha256()

@@ -114,8 +114,10 @@ class Trainer:
             self.run.append_metrics(self.history[-1])
 
     def _scores(self, final: bool) -> Metrics:
-        with uncompiled(self.hardware.cuda):
-            return self.task.evaluate(self.data, self.hardware, final)
+        exact = final and self.task.settings.supervised  # so that `p2v eval` repeats the result
+        hardware = Hardware(self.hardware.device, "fp32") if exact else self.hardware
+        with uncompiled(hardware.cuda):
+            return self.task.evaluate(self.data, hardware, final)
 
     def _evaluate(self, stop: StopRequest, final: bool) -> Metrics:
         with stop.at_once():
