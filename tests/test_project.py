@@ -1,6 +1,7 @@
 """The shape of the project: imports, help, the wheel, stored formats and disks."""
 
 import ast
+import io
 import os
 import resource
 import shutil
@@ -14,10 +15,11 @@ import numpy as np
 import pytest
 import typer
 from helpers import ROOT, TOY, cloud, p2v, p2v_json, refusal, same_weights, start
+from rich.console import Console
 
 import p2v as library
 from p2v import recipe, settings
-from p2v.cli import app
+from p2v.cli import app, display
 
 LAYERS = [
     ["errors", "progress", "tables"],
@@ -66,6 +68,14 @@ def commands(command, words=()):
 @pytest.mark.parametrize("words", list(commands(typer.main.get_command(app))), ids=" ".join)
 def test_every_help_has_an_example(words):
     assert " ".join(["Example: p2v", *words]) in p2v(*words, "--help").stdout
+
+
+def test_a_narrow_terminal_wraps_prose_at_words_and_leaves_commands_whole(monkeypatch):
+    terminal = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=24, height=24)
+    monkeypatch.setattr(display, "_errors", terminal)
+    display.fail("This study needs data [now].\n  p2v data download scanobjectnn")
+    lines = [line.rstrip() for line in terminal.file.getvalue().splitlines()]
+    assert lines == ["Error: This study needs", "data [now].", "  p2v data download scanobjectnn"]
 
 
 def test_every_setting_is_documented():

@@ -54,8 +54,10 @@ def ablate(
             [str(number), stage.title, stage.settings.data.name, state]
             for number, (stage, state) in enumerate(zip(plan.stages, plan.states()), 1)
         ]
-        notes = [f"Get the data with: {plan.download_command()}"] if plan.download_command() else []
-        return display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows, notes), form)
+        display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows), form)
+        if command := plan.download_command():
+            display.say(f"Get the data with:\n  {command}")
+        return
     if data:
         o.open_store(data, "", up)
     with o.machine(device, precision) as hardware:
