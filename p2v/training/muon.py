@@ -1,4 +1,4 @@
-"""Muon: momentum, orthogonalised, for the Transformers' matrices."""
+"""Muon: momentum, orthogonalised, for the matrices of hidden layers."""
 
 from collections.abc import Iterable
 from typing import Any

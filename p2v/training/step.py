@@ -12,6 +12,7 @@ from p2v import distributed
 from p2v.acceleration import Captured, compile_checked, reseed
 from p2v.data.batches import Batch
 from p2v.hardware import Hardware
+from p2v.models.backbone import Backbone
 from p2v.models.tokenizer import Tokenizer
 from p2v.models.transformer import Block
 from p2v.settings import Train
@@ -49,8 +50,9 @@ class Step:
         weights = [weight for weight in self.task.parameters() if weight.requires_grad]
         optimizers: list[torch.optim.Optimizer] = []
         if train.optimizer == "muon":
-            blocks = [module for module in self.task.modules() if isinstance(module, Block)]
-            matrices = [w for block in blocks for w in block.parameters() if w.ndim == 2 and w.requires_grad]
+            hidden = nn.ModuleList(module for module in self.task.modules() if isinstance(module, Backbone | Block))
+            # Layers that read the three coordinates stay with AdamW, as do heads and vectors.
+            matrices = [w for w in hidden.parameters() if w.ndim == 2 and w.shape[1] > 3 and w.requires_grad]
             dtype = torch.bfloat16 if hardware.precision == "bf16" else torch.float32
             optimizers.append(Muon(matrices, self.rate, train.weight_decay, dtype))
             weights = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]
