@@ -10,7 +10,7 @@ from helpers import TOY_SCHEMA, toy_batch, toy_settings
 from p2v import hardware, recipe, tasks
 from p2v.data.views import training_view
 from p2v.geometry.points import take
-from p2v.models import tokenizer
+from p2v.models import linear, tokenizer
 from p2v.models.backbone import Backbone
 from p2v.models.transformer import draw_survivors
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
@@ -177,3 +177,15 @@ def test_probe_separates_what_is_separable_in_any_units():
     labels = torch.arange(300) % 3
     features = (torch.eye(8)[labels] * 8 + torch.randn(300, 8)) * torch.logspace(-3, 3, 8) + 5
     assert torch.equal(linear_probe(features[:200], labels[:200], features[200:]), labels[200:])
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_as_a_convolution_has_the_same_outputs_and_gradients(monkeypatch, bias):
+    monkeypatch.setattr(linear, "CONVOLUTION_IS_FASTER", True)
+    layer, x = linear.Linear(128, 96, bias=bias), torch.randn(32, 70, 128, requires_grad=True)
+    weights, upstream = [x, *layer.parameters()], torch.randn(32, 64, 96)
+    plain = torch.nn.functional.linear(x[:, 6:], layer.weight, layer.bias)
+    monkeypatch.delattr(torch.nn.functional, "linear")  # so that only the convolution can answer
+    fast = layer(x[:, 6:])
+    results = [(y, *torch.autograd.grad(y, weights, upstream)) for y in (fast, plain)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

@@ -8,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from p2v.hardware import on_host, widened
+from p2v.models.linear import linear
 
 
 def pooled_linear(x: Tensor, weight: Tensor) -> Tensor:
     """(P, K, inputs) -> (P, outputs)."""
     if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad):
-        return F.linear(x, weight).amax(1)
+        return linear(x, weight).amax(1)
     if on_host(x):
         return _SparseBackward.apply(x, weight)
-    return F.linear(x, weight).max(1).values  # unlike amax, keeps only the winners for the backward pass
+    return linear(x, weight).max(1).values  # unlike amax, keeps only the winners for the backward pass
 
 
 class _SparseBackward(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _SparseBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         # As a channels-last image, pooling finds the winners with SIMD; max(dim) does not.
-        image = F.linear(x, weight)[:, None].permute(0, 3, 1, 2)  # (P, outputs, 1, K)
+        image = linear(x, weight)[:, None].permute(0, 3, 1, 2)  # (P, outputs, 1, K)
         pooled, winners = F.max_pool2d(image, (1, x.shape[1]), return_indices=True)
         ctx.save_for_backward(x, weight, winners.flatten(1).to(torch.uint8))
         return pooled.flatten(1)

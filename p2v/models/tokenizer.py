@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from p2v import distributed
 from p2v.hardware import full_precision, on_host, widened
 from p2v.models.batchnorm import BatchNorm, moments
+from p2v.models.linear import linear
 from p2v.models.pooling import pooled_linear
 
 PIECE_VALUES = 2**20  # of the widest activation
@@ -57,7 +58,7 @@ class Tokenizer(nn.Module):
         tokens = []
         for number, (part, term) in enumerate(zip(hidden, patch_terms.split(sizes))):
             with torch.set_grad_enabled(torch.is_grad_enabled() and sum(sizes[:number]) < with_graph):
-                mixed = F.linear(part, mix).add_(term[:, None]).relu_()
+                mixed = linear(part, mix).add_(term[:, None]).relu_()
                 tokens.append(pooled_linear(mixed, self.project.weight))
         return (torch.cat(tokens) + self.project.bias).unflatten(0, (count, batch)).transpose(0, 1)
 
@@ -77,7 +78,7 @@ class Tokenizer(nn.Module):
     def _folded_mix(self, hidden: list[Tensor], pooled: Tensor) -> tuple[Tensor, Tensor]:
         """`widen`, `mix` and `norm2` as a matrix on `hidden`, plus a term per patch."""
         on_pooled, on_local = self.mix.weight.chunk(2, 1)
-        terms = widened(F.linear(pooled, on_pooled))
+        terms = widened(linear(pooled, on_pooled))
         points, statistics = pooled.shape[0] * hidden[0].shape[1], None
         with full_precision(pooled):
             weight = on_local @ self.widen.weight

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from p2v.hardware import on_host
+from p2v.models.linear import Linear, linear
 
 
 class Survivors(NamedTuple):
@@ -51,11 +52,11 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.attention_dropout = heads, attention_dropout
         self.norm1 = nn.LayerNorm(dim)
-        self.qkv = nn.Linear(dim, 3 * dim)
-        self.merge = nn.Linear(dim, dim)
+        self.qkv = Linear(dim, 3 * dim)
+        self.merge = Linear(dim, dim)
         self.norm2 = nn.LayerNorm(dim)
-        self.expand = nn.Linear(dim, 4 * dim)
-        self.contract = nn.Linear(4 * dim, dim)
+        self.expand = Linear(dim, 4 * dim)
+        self.contract = Linear(4 * dim, dim)
 
     def forward(
         self, x: Tensor, position: Tensor, context: Tensor | None, first: int, drops: list[Survivors | None]
@@ -73,7 +74,7 @@ class Block(nn.Module):
             projected = self.qkv(self.norm1(x)).chunk(3, 2)
         else:
             weights, biases = self.qkv.weight.split([dim, 2 * dim]), self.qkv.bias.split([dim, 2 * dim])
-            queries, both = map(F.linear, (self.norm1(x), self.norm1(context)), weights, biases)
+            queries, both = map(linear, (self.norm1(x), self.norm1(context)), weights, biases)
             projected = (queries, *both.chunk(2, 2))
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
         dropout = self.attention_dropout if self.training else 0.0
