@@ -20,12 +20,22 @@ def test_sampling_matches_the_naive_loop(sample, seed):
     assert sample(points, 16, start).tolist() == [oracle.farthest(*pair) for pair in zip(points, [16] * 3, start)]
 
 
+@pytest.mark.parametrize("size, count", [(1025, 1025), (2048, 33), (3000, 1024)])
+@pytest.mark.parametrize("seed", range(3))
+def test_sampling_in_rounds_picks_the_same_points(size, count, seed):
+    torch.manual_seed(seed)
+    points = torch.randn(9, size, 3, dtype=torch.float64) ** torch.tensor([1, 1 + seed, 3])
+    start = random_start(points)
+    assert torch.equal(farthest_points(points, count, start), farthest_points_plain(points, count, start))
+
+
 @pytest.mark.parametrize("sample", [farthest_points, farthest_points_plain])
-def test_sampling_never_repeats_an_index_and_takes_repeated_points_last(sample):
-    points = torch.randn(1, 10, 3).repeat(1, 4, 1)
-    picks = sample(points, 40, torch.tensor([3]))[0]
-    assert sorted(picks.tolist()) == list(range(40))
-    assert sorted((picks[:10] % 10).tolist()) == list(range(10))
+@pytest.mark.parametrize("distinct", [10, 300])
+def test_sampling_never_repeats_an_index_and_takes_repeated_points_last(sample, distinct):
+    points = torch.randn(1, distinct, 3).repeat(1, 4, 1)
+    picks = sample(points, 4 * distinct, torch.tensor([3]))[0]
+    assert sorted(picks.tolist()) == list(range(4 * distinct))
+    assert sorted((picks[:distinct] % distinct).tolist()) == list(range(distinct))
 
 
 @pytest.mark.parametrize("search", [nearest_points, nearest_points_plain])
