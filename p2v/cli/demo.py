@@ -50,5 +50,5 @@ def demo(
     display.show(Table("What pre-training without labels is worth", ["", "From scratch", "Pre-trained"], rows, [note]))
     classifier = plan.runs[plan.cells[0][0][0]].folder
     display.say(
-        f"\nNext, try:\n  p2v predict {classifier} {shapes / 'test/mug'}\n  p2v pretrain small --data YOUR_FOLDER"
+        f"\nNext, try:\n  p2v predict {classifier} {shapes / 'test/mug'}\n  p2v pretrain small-fast --data FOLDER"
     )
