@@ -44,6 +44,8 @@ def explain(error: BaseException) -> str | None:
         }
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{os.strerror(error.errno)}. {remedies.get(error.errno, 'Check the path.')}"
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        return f"This locale cannot write {error.object[error.start]!a}. Set PYTHONUTF8=1 and repeat the command."
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
         return (
             "Out of memory. For training, pass --set machine.micro_batch=32 (or less): the batch is then "
