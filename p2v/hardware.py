@@ -21,10 +21,6 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.device.type in HOST_DEVICES and not torch.compiler.is_compiling()
 
 
-def cpu_features() -> dict[str, Any]:
-    return dict(torch.cpu.get_capabilities())
-
-
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     """Suspend mixed precision, for geometry and statistics."""
     kind = tensor.device.type
@@ -50,7 +46,7 @@ class Hardware:
                 raise P2VError("This card has no bf16 arithmetic. Use --precision fp16.")
             default = "bf16" if has_bf16 else "fp16"
         else:
-            features = cpu_features() if chosen.type == "cpu" else {}
+            features = torch.cpu.get_capabilities() if chosen.type == "cpu" else {}
             default = "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
         if precision not in (None, *DTYPES):
             raise P2VError(f"Unknown precision {precision}. Choose from {', '.join(DTYPES)}.")

@@ -29,22 +29,22 @@ def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _print(console: Console, message: str, style: str = "", lead: str = "") -> None:
+def _print(message: str, style: str = "", lead: str = "") -> None:
     """A terminal gets prose wrapped at words. An indented line is a command or a path, and stays whole for copying."""
     for line in message.split("\n"):
         text = Text.assemble((lead, "bold red"), (printable(line), style))
-        whole = line.startswith("  ") or not console.is_terminal
-        console.print(text, soft_wrap=whole or any(len(word) > console.width for word in line.split()))
+        whole = line.startswith("  ") or not _errors.is_terminal
+        _errors.print(text, soft_wrap=whole or any(len(word) > _errors.width for word in line.split()))
         lead = ""
 
 
 def say(message: str, style: str = "") -> None:
     if _is_first_process():
-        _print(_errors, message, style)
+        _print(message, style)
 
 
 def fail(message: str) -> None:
-    _print(_errors, message, lead="Error: ")
+    _print(message, lead="Error: ")
 
 
 def write(text: str) -> None:

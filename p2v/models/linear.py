@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from p2v.hardware import cpu_features, on_host
+from p2v.hardware import on_host
 
-CONVOLUTION_IS_FASTER = "AMD" in cpu_features().get("cpu_name", "") and cpu_features().get("avx512_f", False)
+_CPU = torch.cpu.get_capabilities()
+CONVOLUTION_IS_FASTER = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
 LEAST_MULTIPLICATIONS = 2**24  # below this, setting up a convolution costs more than it saves
 
 
