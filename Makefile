@@ -35,7 +35,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(SETUP)
-	$(RUN) -m p2v bench all --baseline $(ARGS)
+	PYTHONPATH=.:$$PYTHONPATH $(RUN) tests/benchmarks/compare.py $(ARGS)
 
 gpu-check: $(SETUP)
-	$(RUN) -m p2v.benchmarks.gpu_check gpu-report.md
+	PYTHONPATH=.:$$PYTHONPATH $(RUN) tests/benchmarks/gpu_check.py gpu-report.md

@@ -44,6 +44,17 @@ def joined(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as if there were no other process."""
+    global _host_group
+    group, _host_group = _host_group, None
+    try:
+        yield
+    finally:
+        _host_group = group
+
+
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     values = [value] * size()

@@ -28,7 +28,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].rstrip(".")
 
 
 def explain(error: BaseException) -> str | None:
@@ -54,6 +54,10 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
+def pip_install(*words: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *words])
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:
@@ -64,5 +68,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         # Name the packages themselves: that works however p2v was installed.
         needs = [need.partition(";") for need in metadata.requires("point2vec") or []]
         packages = [name.strip() for name, _, marker in needs if marker.rstrip("'\"").endswith(extra)]
-        command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+        command = pip_install(*packages)
         raise MissingExtra(f"{purpose} needs the '{extra}' extra. Install it with:\n  {command}") from None

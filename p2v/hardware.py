@@ -6,19 +6,22 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from p2v import distributed
+from p2v.cards import cuda_problem
 from p2v.errors import P2VError
+from p2v.progress import notice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-HOST_DEVICES: tuple[str, ...] = ("cpu",)
+CPU_DEVICES: tuple[str, ...] = ("cpu",)
 
 
-def on_host(tensor: Tensor) -> bool:
+def on_cpu(tensor: Tensor) -> bool:
     """Whether NumPy may see the tensor and loops over cache-sized pieces pay off."""
-    return tensor.device.type in HOST_DEVICES and not torch.compiler.is_compiling()
+    return tensor.device.type in CPU_DEVICES and not torch.compiler.is_compiling()
 
 
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
@@ -29,6 +32,17 @@ def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+
+
+def reseed(device: torch.device, *keys: int) -> None:
+    seed = int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0])
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
+    generator(device).manual_seed(seed)
 
 
 @dataclass(frozen=True)
@@ -72,14 +86,21 @@ class Hardware:
 
 
 def _device(name: str | None) -> torch.device:
-    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    present = [kind for kind, count in available.items() if count]
-    kind, _, number = (name or present[0]).partition(":")
-    default = distributed.local_rank() if kind == "cuda" else 0
-    index = int(number) if number.isdecimal() else -1 if number else default
-    if not 0 <= index < available.get(kind, 0):
-        raise P2VError(f"There is no device {name or f'{kind}:{index}'} here. Use {' or '.join(present)}.")
-    return torch.device(kind, index) if kind == "cuda" else torch.device(kind)
+    others = ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    kind, _, number = (name or "cuda").partition(":")
+    if kind in others and number in ("", "0"):
+        return torch.device(kind)
+    problem = None
+    if kind == "cuda" and (number.isdecimal() or not number):
+        index = int(number or distributed.local_rank())
+        if (problem := cuda_problem(index)) is None:
+            return torch.device("cuda", index)
+        if not name and not (index and torch.cuda.device_count()):  # under torchrun, all use a card or none does
+            if problem:
+                notice(f"The card is unused, so this is far slower. {problem}")
+            return torch.device(others[0])
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())] + others
+    raise P2VError(problem or f"There is no device {name or 'for this process'} here. Use {' or '.join(present)}.")
 
 
 def keep_freed_memory() -> None:

@@ -47,6 +47,9 @@ class Model:
     attention_dropout: float = within(0.05, 0, 0.9)
 
 
+SIZES = ("dim", "depth", "heads", "tokenizer_width")  # the settings of the model that its weights are tied to
+
+
 @dataclass(frozen=True)
 class Mask:
     strategy: Literal["random", "block"] = "random"
@@ -74,6 +77,7 @@ class Head:
     width: int = within(256, 2, 8192)
     dropout: float = within(0.5, 0, 0.9)
     label_smoothing: float = within(0.0, 0, 0.9)
+    interpolation_epsilon: float = within(2.0**-23, 1e-12, 1)  # added to squared distances
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class Train:
     learning_rate: float = within(1e-3, 1e-9, 1)
     scratch_learning_rate: float = within(0.0, 0, 1)  # 0: the same
     weight_decay: float = within(0.05, 0, 10)
+    decay_vectors: bool = True  # biases, norms and the mask token
     warmup_epochs: float = within(80.0, 0)
     frozen_epochs: float = within(0.0, 0)
 
@@ -99,7 +104,7 @@ class Eval:
 class Machine:
     """How this machine gets through a run. These may change when a run resumes."""
 
-    micro_batch: int = within(0, 0)  # clouds per pass and process; 0: 512 on a GPU, 128 otherwise
+    micro_batch: int = within(0, 0)  # clouds per pass and process; 0: as many as fit
     save_seconds: float = within(10.0, 0)
     resident_gb: float = within(0.0, 0)  # larger data is read from disk; 0: chosen from the hardware
     compile: bool = True

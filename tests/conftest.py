@@ -2,9 +2,21 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import TOY, p2v
 
 from p2v.data import generated
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="show the card to the tests, for tests/test_on_cuda.py")
+
+
+def pytest_configure(config):
+    """The suite means the same on every machine: bit-identical runs and two processes need the CPU."""
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        torch.backends.mps.is_available = lambda: False
 
 
 @pytest.fixture(scope="session", autouse=True)

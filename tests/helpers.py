@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from typer.testing import CliRunner
 
-from p2v import recipe
+from p2v import recipe, tasks
 from p2v.cli import app
 from p2v.data import generated
 from p2v.data.store import Schema
@@ -35,6 +35,16 @@ def toy_settings(name, **changes):
     return recipe.load(name).replace({**TOY_SETTINGS, **changes})
 
 
+def exact_task(name, **changes):
+    """In float64, with nothing dropped at random."""
+    quiet = {"model__drop_path": 0, "model__attention_dropout": 0, "head__dropout": 0}
+    task = tasks.build(toy_settings(name, **quiet, **changes), TOY_SCHEMA)
+    torch.manual_seed(0)
+    for weight in task.parameters():  # negative BatchNorm scales, and a teacher unlike the student
+        weight.data += torch.randn_like(weight) * (1 if weight.ndim == 1 else 0.1)
+    return task.double()
+
+
 def toy_batch(clouds=8, points=80, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return {
@@ -43,6 +53,18 @@ def toy_batch(clouds=8, points=80, seed=0):
         "label": torch.randint(3, (clouds,), generator=generator),
         "parts": torch.randint(3, (clouds, points), generator=generator, dtype=torch.int32),
     }
+
+
+def within_memory(function, clouds):
+    """`function`, on a card that runs out of memory at the end of a larger batch."""
+
+    def limited(*inputs):
+        result = function(*inputs)
+        if len(inputs[-1]["points"]) > clouds:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return result
+
+    return limited
 
 
 def p2v(*words, status=0):

@@ -1,19 +1,26 @@
 """The CUDA path, as far as a CPU can check it. test_on_cuda.py does the rest on a card."""
 
+import contextlib
 import logging
 import os
 import subprocess
 import sys
+import types
 
+import numpy as np
 import pytest
 import torch
-from helpers import EVERY_TASK, ROOT, TOY_SCHEMA, toy_batch, toy_settings
+from helpers import EVERY_TASK, ROOT, TOY_SCHEMA, cloud, toy_batch, toy_settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from p2v import acceleration, hardware, tasks
+import p2v as library
+from p2v import P2VError, cards, fast, hardware, tasks
+from p2v.fast import capture
 from p2v.geometry import dispatch, sampling
 from p2v.hardware import Hardware
+from p2v.inference.model import Model
+from p2v.training.checkpoint import Checkpoint
 from p2v.training.step import Step
 
 CPU = Hardware(torch.device("cpu"), "fp32")
@@ -21,7 +28,7 @@ CPU = Hardware(torch.device("cpu"), "fp32")
 
 @pytest.fixture
 def no_host_shortcuts(monkeypatch, caplog):
-    monkeypatch.setattr(hardware, "HOST_DEVICES", ())
+    monkeypatch.setattr(hardware, "CPU_DEVICES", ())
     caplog.set_level(logging.INFO, "p2v")
     yield
     torch._dynamo.reset()
@@ -37,12 +44,12 @@ def test_a_step_never_waits_for_the_host(name, monkeypatch):
     step = Step(task, Hardware(torch.device("meta"), "fp32"), 1)
     for number in range(2):
         step({key: tensor.to("meta") for key, tensor in toy_batch().items()}, number)
-    assert step.optimizers[-1].state[task.backbone.encoder.blocks[0].norm1.weight]["exp_avg"].is_meta
+    assert step.optimizer.members[-1].state[task.backbone.encoder.blocks[0].norm1.weight]["exp_avg"].is_meta
 
 
 @pytest.mark.parametrize("name", EVERY_TASK)
 def test_the_loss_compiles_without_graph_breaks(name, no_host_shortcuts):
-    task = tasks.build(toy_settings(name, data__points=10), TOY_SCHEMA)
+    task = fast.rewritten(tasks.build(toy_settings(name, data__points=10), TOY_SCHEMA))
     losses = []
     for function in (task, torch.compile(task, fullgraph=True, backend="eager")):
         torch.manual_seed(0)
@@ -81,26 +88,32 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def taped(monkeypatch, no_host_shortcuts):
-    tapes, steps = [], []
+    """Tapes in place of CUDA graphs. `steps` are those that may be recorded, and `fault` spoils a tape."""
+    studio = types.SimpleNamespace(tapes=[], steps=[], recorders=0, fault=lambda tape: None)
 
-    def record(function):
-        state = [tensor.detach() for tensor in steps[-1]._mutable_tensors()]
-        before = [tensor.clone() for tensor in state]
-        with Tape() as tape:
-            output = function()
-        torch._foreach_copy_(state, before)  # a real capture runs nothing
-        tapes.append(tape)
-        return tape.replay, output
+    class Recorder:
+        on_own_stream = contextlib.nullcontext
 
-    monkeypatch.setattr(acceleration, "record", record)
-    monkeypatch.setattr(acceleration, "on_side_stream", lambda function: function())
-    return tapes, steps
+        def __init__(self):
+            studio.recorders += 1
+
+        def record(self, function):
+            restore = studio.steps[-1].snapshot() if studio.steps else lambda: None
+            with Tape() as tape:
+                output = function()
+            restore()  # a real capture runs nothing
+            studio.tapes.append(tape)
+            studio.fault(tape)
+            return tape.replay, output
+
+    monkeypatch.setattr(capture, "Recorder", Recorder)
+    return studio
 
 
-def train(settings, accelerate, steps, numbers=range(14), saved=None):
+def train(settings, steps, numbers, saved=None, precision="fp32", **switches):
     task = tasks.build(settings, TOY_SCHEMA)
-    steps.append(Step(task, CPU, 1))
-    steps[-1].accelerate = accelerate
+    steps.append(Step(task, Hardware(CPU.device, precision), 1))
+    vars(steps[-1]).update(switches)
     if saved:
         task.load_state_dict(saved.task.state_dict())
         steps[-1].load_state_dict(saved.state_dict())
@@ -109,52 +122,137 @@ def train(settings, accelerate, steps, numbers=range(14), saved=None):
     return steps[-1]
 
 
-@pytest.mark.parametrize("name", EVERY_TASK)
-def test_replayed_steps_follow_schedules_masks_unfreezing_and_resuming(name, taped, caplog):
-    tapes, steps = taped
-    settings = toy_settings(name, machine__compile=False).resized(20).replace({"train.frozen_epochs": 6})
-    plain = train(settings, False, steps, range(18))
-    replayed = train(settings, True, steps, range(12, 18), saved=train(settings, True, steps, range(12)))
-    assert len(tapes) == 3 and "not captured" not in caplog.text
+@pytest.mark.parametrize(("name", "precision"), [*((name, "fp32") for name in EVERY_TASK), ("modelnet40", "fp16")])
+def test_replayed_steps_follow_schedules_masks_unfreezing_and_resuming(name, precision, taped, caplog):
+    settings = toy_settings(name).resized(20).replace({"train.frozen_epochs": 6})
+    plain = train(settings, [], range(18), precision=precision)
+    begun = train(settings, taped.steps, range(12), precision=precision, capture=True)
+    replayed = train(settings, taped.steps, range(12, 18), begun, precision, capture=True)
+    assert len(taped.tapes) == taped.recorders == 3 and "not captured" not in caplog.text
     torch.testing.assert_close(replayed.task.state_dict(), plain.task.state_dict(), atol=1e-6, rtol=1e-5)
+    assert replayed.optimizer.scaler.state_dict() == plain.optimizer.scaler.state_dict()
 
 
-@pytest.mark.parametrize("fault", ["raises", "wrong"])
-def test_a_failed_capture_steps_aside_and_changes_nothing(fault, taped, monkeypatch, caplog):
-    def record(function):
-        function()
+GRADIENT_FAULTS = {"missing": lambda g: 0 * g, "negated": lambda g: -g, "shuffled": lambda g: g.flip(0)}
+
+
+@pytest.mark.parametrize("fault", [*GRADIENT_FAULTS, "no update", "raises"])
+def test_a_wrong_capture_steps_aside_and_changes_nothing(fault, taped, caplog):
+    def spoil(tape):
         if fault == "raises":
             raise RuntimeError("operation not permitted when stream is capturing")
-        return lambda: None, torch.tensor(1e3)
+        (place,) = (number for number, call in enumerate(tape.calls) if "fused_adamw" in str(call[0]))
+        if fault == "no update":
+            del tape.calls[place]
+            return
+        tokenizer = {weight.data_ptr() for weight in taped.steps[-1].task.backbone.tokenizer.parameters()}
+        for weight, gradient in zip(*tape.calls[place][1][:2]):
+            if weight.data_ptr() in tokenizer:
+                tape.calls.insert(place, (lambda g: g.copy_(GRADIENT_FAULTS[fault](g)), [gradient], {}, gradient))
 
-    monkeypatch.setattr(acceleration, "record", record)
-    settings = toy_settings("point2vec", machine__compile=False)
-    plain, fallen_back = (train(settings, accelerate, [], range(6)) for accelerate in (False, True))
+    taped.fault, settings = spoil, toy_settings("point2vec")
+    plain, fallen_back = (train(settings, taped.steps, range(6), capture=capture) for capture in (False, True))
     assert caplog.text.count("not captured") == 1
+    assert ("not permitted" if fault == "raises" else "disagrees with the plain path at") in caplog.text
     torch.testing.assert_close(fallen_back.task.state_dict(), plain.task.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("compiler", ["works", "missing", "wrong"])
-def test_compiled_blocks_are_checked_at_start_up(compiler, no_host_shortcuts, monkeypatch, caplog):
-    graphs = []
+def test_a_failed_capture_reports_its_cause_and_not_that_of_the_clean_up(monkeypatch):
+    @contextlib.contextmanager
+    def graph(_, pool, stream, **options):
+        assert stream is recorder.stream
+        try:
+            yield
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    stand_ins = {"graph": graph, "Stream": lambda: CPU, "graph_pool_handle": tuple, "CUDAGraph": object}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    generator = types.SimpleNamespace(clone_state=tuple, graphsafe_set_state=tuple)
+    monkeypatch.setattr(capture, "generator", lambda _: generator)
+    recorder = capture.Recorder()
+    with pytest.raises(ZeroDivisionError):
+        recorder.record(lambda: 1 / 0)
+
+
+def test_predictions_on_mixed_sizes_share_one_stream_and_few_graphs(trained, taped, monkeypatch):
+    batches = [[cloud(number=n, points=70 + 13 * n + size) for n in range(5 + size % 4)] for size in range(8)]
+    expected = [
+        answer.probability for batch in batches for answer in library.load(trained / "classifier").predict(batch)
+    ]
+    monkeypatch.setattr(Hardware, "cuda", True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    model = Model(Checkpoint.read(trained / "classifier/checkpoint.pt"), CPU, "model")
+    np.testing.assert_allclose([a.probability for batch in batches for a in model.predict(batch)], expected, atol=1e-6)
+    assert len(taped.tapes) == taped.recorders == 1
+
+
+@pytest.mark.parametrize("compiler", ["works", "absent", *GRADIENT_FAULTS])
+def test_compiled_parts_are_checked_layer_by_layer(compiler, no_host_shortcuts, monkeypatch, caplog):
+    graphs, real = [], torch.compile
 
     def backend(graph, inputs):
-        if compiler == "missing":
+        if compiler == "absent":
             raise RuntimeError("Failed to find C compiler")
         graphs.append(graph)
-        return graph if compiler == "works" else lambda *args: [output * 0 for output in graph(*args)]
+        return graph
 
-    real = torch.compile
-    monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda function, **options: real(function, backend=backend, fullgraph=True, **options),
-    )
-    settings = toy_settings("point2vec", machine__capture=False, model__depth=6)
-    plain, compiled = (train(settings, accelerate, [], range(3)) for accelerate in (False, True))
+    def compile_with_fault(function, **options):
+        compiled = real(function, backend=backend, fullgraph=True, **options)
+
+        def spoiled(*inputs):
+            tokens = compiled(*inputs)
+            tokens.register_hook(GRADIENT_FAULTS[compiler])
+            return tokens
+
+        return spoiled if compiler in GRADIENT_FAULTS and "Tokenizer" in function.__qualname__ else compiled
+
+    monkeypatch.setattr(torch, "compile", compile_with_fault)
+    settings = toy_settings("point2vec", model__depth=6)
+    plain, compiled = (train(settings, [], range(3), compile=switch) for switch in (False, True))
     assert caplog.text.count("Compilation is off") == (compiler != "works")
+    assert ("at backbone.tokenizer" in caplog.text) == (compiler in GRADIENT_FAULTS)
     assert len(graphs) <= 9  # by role, not by block
     torch.testing.assert_close(compiled.task.state_dict(), plain.task.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "card", "remedy"),
+    [
+        ("13.0", "NVIDIA A100, 550.54.15, 8.0", "+cu126 --index-url https://download.pytorch.org/whl/cu126"),
+        ("13.0", "Tesla V100, 580.65.06, 7.0", "whl/cu126"),
+        ("13.0", "NVIDIA RTX 5090, 570.86, 12.0", "Update the driver to 580"),
+        ("13.0", "NVIDIA H100, 580.65.06, 9.0", "busy or faulty"),
+        ("13.0", "Field compute_cap is not valid", "whl/cu126"),
+        (None, "NVIDIA RTX 4060 Laptop GPU, 581.29, 8.9", "whl/cu130"),
+    ],
+)
+def test_a_card_that_cannot_start_is_named_with_its_remedy(cuda, card, remedy, monkeypatch, caplog):
+    """This build of PyTorch, or a hidden card, makes the first kernel fail."""
+    caplog.set_level(logging.INFO, "p2v")
+    torch.cuda.is_available()  # before the card is no longer hidden
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: bool(cuda))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(cuda)))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: types.SimpleNamespace(stdout=f"{card}\n"))
+    assert Hardware.choose("cpu").device.type == "cpu" and not caplog.text
+    assert Hardware.choose().device.type == "cpu" and remedy in caplog.text
+    with pytest.raises(P2VError, match="cannot start" if cuda else "without CUDA"):
+        Hardware.choose("cuda")
+
+
+def test_what_triton_lacks_is_named(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: "nowhere")
+    assert cards.triton_remedy().endswith("sudo apt install gcc python{}.{}-dev".format(*sys.version_info))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert cards.triton_remedy().endswith("pip install triton")
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert "WSL" in cards.triton_remedy()
 
 
 def test_a_kernel_that_cannot_run_steps_aside(no_host_shortcuts, monkeypatch, caplog):
@@ -172,9 +270,9 @@ INTERPRETED = """
 import torch, oracle
 from p2v import hardware
 from p2v.geometry import dispatch, grouping, sampling
-hardware.HOST_DEVICES, dispatch.KERNEL_DEVICES = (), ("cpu",)
+hardware.CPU_DEVICES, dispatch.KERNEL_DEVICES = (), ("cpu",)
 torch.manual_seed(0)
-for size in (37, 64):
+for size in (37, 64, 65):
     points, start = torch.randn(2, size, 3), torch.tensor([5, 0])
     points[1, 10:] = points[1, 3]
     assert sampling.farthest_points(points, 12, start).tolist() == [*map(oracle.farthest, points, (12, 12), start)]

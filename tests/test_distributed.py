@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TOY, TOY_SCHEMA, p2v, p2v_json, toy_batch, toy_settings
+from helpers import TOY, TOY_SCHEMA, p2v, p2v_json, toy_batch, toy_settings, within_memory
 
 from p2v import distributed, tasks
+from p2v.data.prepare import open_data
+from p2v.data.splits import select
 from p2v.hardware import Hardware
+from p2v.training.loop import Trainer
 from p2v.training.run import Run
 from p2v.training.step import Step
 
@@ -43,11 +46,11 @@ def gradients_and_statistics(name):
         "train__frozen_epochs": 0,
     }
     task = tasks.build(toy_settings(name, **quiet), TOY_SCHEMA)
-    task.forward = task.loss
-    task.backbone.centers = task.shuffled_centers = lambda points: points[:, :8]
     step = Step(task, Hardware(torch.device("cpu"), "fp32"), 10)
+    step.task.forward = step.task.loss
+    step.task.backbone.centers = step.task.shuffled_centers = lambda points: points[:, :8]
     step({key: rows.chunk(distributed.size())[distributed.rank()] for key, rows in toy_batch().items()}, 0)
-    moments = {key: step.optimizers[0].state[weight].get("exp_avg") for key, weight in task.named_parameters()}
+    moments = {key: step.optimizer.moments(weight).get("exp_avg") for key, weight in task.named_parameters()}
     return moments | {key: buffer for key, buffer in task.named_buffers() if "running" in key}
 
 
@@ -75,7 +78,7 @@ def test_a_run_moves_between_one_process_and_two(shapes, trained):
 def test_one_process_writes_and_each_shape_is_scored_once(shapes, trained, command):
     command = command + ["--checkpoint", trained / "backbone"] * (command[0] == "finetune")
     output, errors = torchrun("-m", "p2v", *command, "--data", shapes, *TOY, "--epochs", 3, "--json").communicate()
-    assert output, errors
+    assert output and "Warning" not in errors, errors
     scores = json.loads(output)
     alone, first = (
         p2v_json("eval", scores["runs"][0], "--data", shapes),
@@ -84,8 +87,25 @@ def test_one_process_writes_and_each_shape_is_scored_once(shapes, trained, comma
     assert (scores["count"], alone["accuracy"]) == (20, first.get("accuracy", first.get("probe_accuracy")))
 
 
+def test_every_process_moves_its_next_save_on(shapes):
+    settings = toy_settings("small", machine__save_seconds=100)
+    data = select(open_data(str(shapes)), settings)
+    trainer = Trainer(tasks.build(settings, data.schema), data, Run(Path("run")), Hardware.choose("cpu"), [])
+    trainer.writes, trainer.next_save = False, 0
+    trainer.save(resumable=True)
+    assert trainer.next_save > time.monotonic() and not Path("run").exists()
+
+
+def pass_size_when_one_process_is_short_of_memory():
+    step = Step(tasks.build(toy_settings("modelnet40"), TOY_SCHEMA), Hardware(torch.device("cpu"), "fp32"), 10)
+    step.task.loss = within_memory(step.task.loss, clouds=8 - 3 * distributed.rank())
+    step(toy_batch(), 0)
+    return step.micro_batch
+
+
 if __name__ == "__main__":
     with distributed.joined(torch.device("cpu")):
+        assert pass_size_when_one_process_is_short_of_memory() == 4
         for task_name in NAMES:
             result = gradients_and_statistics(task_name)
             if distributed.rank() == 0:

@@ -7,7 +7,7 @@ import torch
 from helpers import p2v, p2v_json
 
 import p2v as library
-from p2v import tasks
+from p2v import fast, tasks
 from p2v.data.prepare import prepare
 from p2v.data.reading import Item, Options, holds_shapes, read
 from p2v.geometry.points import take
@@ -26,13 +26,19 @@ def assert_close(actual, expected, tolerance=2e-4):
     torch.testing.assert_close(actual.flatten(), expected.flatten(), atol=tolerance * scale, rtol=0, check_dtype=False)
 
 
+@pytest.fixture(params=["plain", "fast"])
+def form(request):
+    """In float32, PyTorch's BatchNorm over so many rows rounds enough to flip a maximum."""
+    return fast.rewritten if request.param == "fast" else torch.nn.Module.double
+
+
 @pytest.mark.parametrize("name", ["point2vec", "data2vec_pc"])
-def test_pretraining(shared, name):
+def test_pretraining(shared, name, form):
     checkpoint, expected = golden(shared, name)
-    backbone = checkpoint.task().backbone
+    backbone = form(checkpoint.task()).backbone
     assert_close(backbone.centers(expected["points"]), expected["centers"])
     settings = checkpoint.settings.replace({"model.drop_path": 0, "model.attention_dropout": 0})
-    task = tasks.build(settings, checkpoint.schema)
+    task = form(tasks.build(settings, checkpoint.schema))
     task.load_state_dict(checkpoint.weights)
     loss = task.loss_at(expected["points"], take(expected["centers"], expected["mask"].int().argsort(dim=1)))
     loss.backward()
@@ -50,16 +56,19 @@ def test_pretraining(shared, name):
     assert_close(torch.from_numpy(embedded), expected["eval_embedding"])
 
 
-def test_classifier(shared):
+def test_classifier(shared, form):
     checkpoint, expected = golden(shared, "classifier")
-    assert_close(checkpoint.task().logits(expected["points"]), expected["logits"])
+    assert_close(form(checkpoint.task()).logits(expected["points"]), expected["logits"])
+
+
+def test_classifier_on_the_whole_test_split(shared):
     scores = p2v_json("eval", shared / "golden/classifier.ckpt", "--data", shared / "data/modelnet40_1024")
     assert (scores["correct"], scores["count"]) == (pytest.approx(2115, abs=2), 2468)
 
 
-def test_segmenter(shared):
+def test_segmenter(shared, form):
     checkpoint, expected = golden(shared, "segmenter")
-    task, points, category = checkpoint.task(), expected["points"], expected["category"]
+    task, points, category = form(checkpoint.task()), expected["points"], expected["category"]
     encoded = task.encode({"points": points})
     logits = task.head(encoded.tokens, encoded.centers, points.double(), task.one_hot(category))
     assert_close(logits.log_softmax(2), expected["log_probabilities"])
@@ -67,6 +76,11 @@ def test_segmenter(shared):
     ious = shape_iou(predicted, expected["parts"], predicted >= 0, task.allowed[category])
     assert_close(ious, expected["shape_iou"], 1e-3)
     assert library.load(shared / "golden/segmenter.ckpt").predict(points[0])[0].category in checkpoint.schema.classes
+
+
+def test_a_segmenter_trained_in_fp16_interpolates_with_that_epsilon(shared):
+    torch.save({**torch.load(shared / "golden/segmenter.ckpt"), "NativeMixedPrecisionPlugin": {}}, "half.ckpt")
+    assert library.load("half.ckpt").task.head.epsilon == torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize(("points", "least"), [(512, 0.82), (256, 0.62), (128, 0.56)])

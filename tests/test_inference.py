@@ -1,6 +1,7 @@
 """Predicting, embedding, searching, plotting and exporting."""
 
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -206,6 +207,18 @@ def test_the_authors_format_loads_strictly(trained):
     torch.save(content, "theirs.ckpt")
     with pytest.raises(library.P2VError, match=r"blocks\.1\.expand\.bias is missing"):
         library.load("theirs.ckpt")
+
+
+def test_the_authors_classes_and_broken_statistics(trained, caplog):
+    caplog.set_level(logging.INFO, "p2v")
+    content = authors_checkpoint(trained / "classifier")
+    content["state_dict"] |= {"cls_head.8.weight": torch.ones(15, 16), "cls_head.8.bias": torch.ones(15)}
+    content["state_dict"]["tokenizer.embedding.first_conv.1.running_var"][0] = torch.nan
+    for folder, first_class in (("./data/ScanObjectNN", "bag"), ("./data/screws", "0"), ("", "bag")):
+        torch.save({**content, "datamodule_hyper_parameters": {"data_dir": folder}}, "theirs.ckpt")
+        model = library.load("theirs.ckpt")
+        assert model.classes[0] == first_class and ("are taken to be" in caplog.text) == (not folder)
+    assert model.predict(cloud())[0].probability == pytest.approx(1 / 15) and "are reset" in caplog.text
 
 
 def test_bad_checkpoints_are_refused_and_run_no_code(trained):

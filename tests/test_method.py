@@ -1,78 +1,26 @@
-"""The fast forms against the plain ones, and the properties that define the method."""
+"""The properties that define the method."""
 
-import copy
-
-import oracle
 import pytest
 import torch
-from helpers import TOY_SCHEMA, toy_batch, toy_settings
+from helpers import exact_task, toy_batch, toy_settings
 
-from p2v import hardware, recipe, tasks
+from p2v import recipe
 from p2v.data.views import training_view
 from p2v.geometry.points import take
-from p2v.models import linear, tokenizer
 from p2v.models.backbone import Backbone
-from p2v.models.transformer import draw_survivors
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
 from p2v.tasks.point_mae import chamfer
 from p2v.tasks.pretext import masking_order
 from p2v.tasks.segmentation import shape_iou
 
 
-def exact_task(name, **changes):
-    task = tasks.build(toy_settings(name, model__drop_path=0, model__attention_dropout=0, **changes), TOY_SCHEMA)
-    torch.manual_seed(0)
-    for weight in task.parameters():  # negative BatchNorm scales, and a teacher unlike the student
-        weight.data += torch.randn_like(weight) * (1 if weight.ndim == 1 else 0.1)
-    return task.double()
-
-
-def assert_same_training(fast, plain):
-    for (name, ours), theirs in zip(fast.named_parameters(), plain.parameters()):
-        assert (ours.grad is None) == (theirs.grad is None), name
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-9, rtol=1e-7)
-    torch.testing.assert_close(list(fast.buffers()), list(plain.buffers()))
-
-
-@pytest.mark.parametrize("on_host", [True, False])
-@pytest.mark.parametrize("name", ["point2vec", "data2vec-pc", "table5/decoder"])
-def test_pretraining_equals_the_layer_by_layer_form(name, on_host, monkeypatch):
-    monkeypatch.setattr(tokenizer, "PIECE_VALUES", 8 * 32 * 5)  # uneven pieces
-    monkeypatch.setattr(hardware, "HOST_DEVICES", ("cpu",) * on_host)
-    fast, points = exact_task(name), toy_batch()["points"].double()
-    plain, centers = copy.deepcopy(fast), fast.backbone.centers(points)
-    mask = torch.rand(8, 8).argsort(1) < 5
-    loss = fast.loss_at(points, take(centers, mask.int().argsort(dim=1)))
-    expected = oracle.point2vec_loss(plain, points, centers, mask)
-    (loss + expected).backward()
-    torch.testing.assert_close(loss, expected)
-    assert_same_training(fast, plain)
-
-
 def test_several_masks_average_the_loss_of_each(monkeypatch):
-    fast, points = exact_task("point2vec", mask__count=3), toy_batch()["points"].double()
-    plain, centers = copy.deepcopy(fast), fast.backbone.centers(points)
-    orders = torch.rand(8, 3, 8).argsort(2)
+    several, one = (exact_task("point2vec", mask__count=count) for count in (3, 1))
+    points, orders = toy_batch()["points"].double(), torch.rand(8, 3, 8).argsort(2)
+    centers = one.backbone.centers(points)
     monkeypatch.setattr("p2v.tasks.point2vec.masking_order", lambda *_: orders.flatten(0, 1))
-    masks = orders.argsort(2) >= fast.visible
-    expected = sum(oracle.point2vec_loss(plain, points, centers, mask) for mask in masks.unbind(1)) / 3
-    torch.testing.assert_close(fast.loss_at(points, centers), expected)
-
-
-def test_tokenizer_evaluates_like_the_plain_form():
-    net, patches = exact_task("point2vec").backbone.tokenizer, torch.randn(3, 8, 8, 3).double()
-    net(patches)
-    torch.testing.assert_close(net.eval()(patches), oracle.tokenizer(net, patches))
-
-
-def test_part_head_equals_the_plain_form():
-    fast = exact_task("shapenetpart", head__dropout=0).head
-    plain, points = copy.deepcopy(fast), torch.randn(3, 40, 3).double()
-    inputs = torch.randn(3, 8, 16).double(), points[:, :8], points, torch.eye(3).double()
-    logits, expected = fast(*inputs), oracle.part_logits(plain, *inputs)
-    (logits.sin().sum() + expected.sin().sum()).backward()
-    torch.testing.assert_close(logits, expected)
-    assert_same_training(fast, plain)
+    expected = sum(one.loss_at(points, take(centers, order)) for order in orders.unbind(1)) / 3
+    torch.testing.assert_close(several.loss_at(points, centers), expected)
 
 
 @pytest.mark.parametrize(("name", "leaks"), [("point2vec", False), ("data2vec-pc", True), ("table5/decoder", True)])
@@ -96,17 +44,6 @@ def test_paper_sizes():
     settings = recipe.load("point2vec")
     assert round(sum(weight.numel() for weight in Backbone(settings.model).parameters()) / 1e4) == 2184
     assert settings.masked_patches == 41
-
-
-@pytest.mark.parametrize("batch", [2, 5, 32])
-def test_drop_path_keeps_its_rate_and_mean_at_any_batch_size(batch):
-    torch.manual_seed(0)
-    scales = torch.zeros(3000, batch)
-    for row in scales:
-        rows, scale = draw_survivors(torch.zeros(batch, 1, 384), 0.23)
-        row[slice(None) if rows is None else rows] = scale.flatten()
-    assert ((scales == 0).float().mean(0) - 0.23).abs().max() < 0.035
-    assert scales.mean() == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -177,15 +114,3 @@ def test_probe_separates_what_is_separable_in_any_units():
     labels = torch.arange(300) % 3
     features = (torch.eye(8)[labels] * 8 + torch.randn(300, 8)) * torch.logspace(-3, 3, 8) + 5
     assert torch.equal(linear_probe(features[:200], labels[:200], features[200:]), labels[200:])
-
-
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_linear_layer_as_a_convolution_has_the_same_outputs_and_gradients(monkeypatch, bias):
-    monkeypatch.setattr(linear, "CONVOLUTION_IS_FASTER", True)
-    layer, x = linear.Linear(128, 96, bias=bias), torch.randn(32, 70, 128, requires_grad=True)
-    weights, upstream = [x, *layer.parameters()], torch.randn(32, 64, 96)
-    plain = torch.nn.functional.linear(x[:, 6:], layer.weight, layer.bias)
-    monkeypatch.delattr(torch.nn.functional, "linear")  # so that only the convolution can answer
-    fast = layer(x[:, 6:])
-    results = [(y, *torch.autograd.grad(y, weights, upstream)) for y in (fast, plain)]
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

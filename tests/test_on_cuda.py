@@ -1,5 +1,6 @@
 """What only a real card can show. `make gpu-check` runs these."""
 
+import gc
 import logging
 
 import numpy as np
@@ -8,13 +9,17 @@ import torch
 from helpers import EVERY_TASK, TOY, TOY_SCHEMA, cloud, p2v, toy_batch, toy_settings
 
 import p2v as library
-from p2v import acceleration, tasks
+from p2v import recipe, tasks
 from p2v.data.batches import to_device
+from p2v.fast.capture import Recorder
 from p2v.geometry import dispatch, grouping, sampling
 from p2v.hardware import Hardware
 from p2v.training.step import Step
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card: make gpu-check"),
+    pytest.mark.filterwarnings("error:.*(capturable|TensorFloat32|broadcast_buffers)"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +67,10 @@ def test_compiled_and_half_precision_steps_stay_close():
 
 
 def test_random_numbers_work_after_a_broken_capture():
-    with pytest.raises(RuntimeError):
-        acceleration.record(lambda: torch.rand(1, device="cuda").item())
+    recorder = Recorder()
+    with pytest.raises(RuntimeError, match=r"not permitted|captur"), recorder.on_own_stream():
+        recorder.record(lambda: torch.rand(1, device="cuda").item())
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert 0 <= torch.rand(1, device="cuda").item() < 1
 
 
@@ -73,3 +80,26 @@ def test_a_run_moves_between_card_and_cpu(shapes):
     clouds = [cloud(number=number) for number in range(8)] * 80
     on_card, on_cpu = (library.load("run", device).predict(clouds) for device in ("cuda", "cpu"))
     np.testing.assert_allclose([a.probability for a in on_card], [a.probability for a in on_cpu], atol=1e-3)
+
+
+def test_a_model_outlives_another_that_was_captured(trained):
+    clouds = [cloud(number=number, points=100 + 37 * number) for number in range(7)]
+    first, second = (library.load(trained / "classifier", "cuda") for _ in range(2))
+    expected = [answer.probability for answer in first.predict(clouds)]
+    for model in [first, second] * 5:
+        model.predict(clouds)
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    np.testing.assert_allclose([answer.probability for answer in second.predict(clouds)], expected, atol=1e-5)
+
+
+def test_a_batch_too_large_for_the_card_goes_in_passes():
+    settings = recipe.load("point2vec").replace({"machine.compile": False, "machine.capture": False})
+    step = Step(tasks.build(settings, TOY_SCHEMA), Hardware.choose("cuda"), 1)
+    torch.cuda.set_per_process_memory_fraction(min(1, 3e9 / torch.cuda.mem_get_info()[1]))
+    try:
+        step(to_device(toy_batch(512, 1024), step.hardware.device), 0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert step.micro_batch < 512 and step.counters["good_steps"] + step.counters["skipped"] == 1

@@ -23,16 +23,17 @@ from p2v.cli import app, display
 
 LAYERS = [
     ["errors", "progress", "tables"],
-    ["files", "settings", "distributed"],
-    ["recipe", "hardware", "acceleration"],
+    ["files", "settings", "distributed", "cards"],
+    ["recipe", "hardware"],
     ["geometry"],
     ["data"],
     ["models"],
+    ["fast"],
     ["tasks"],
     ["training"],
     ["inference"],
     ["experiments"],
-    ["plots", "benchmarks"],
+    ["plots"],
     ["cli"],
 ]
 STORED = ROOT / "tests/format_1"
@@ -88,6 +89,7 @@ def test_the_wheel_runs_the_demo_without_the_checkout_or_any_extra():
     with zipfile.ZipFile(next(Path().glob("point2vec-*.whl"))) as wheel:
         wheel.extractall("site")
     assert len(list(Path("site/p2v/recipes").rglob("*.toml"))) == len(recipe.shipped_names())
+    assert not [path for path in Path("site").rglob("*.py") if path.stem in ("plain", "compare", "gpu_check")]
     for extra in ("trimesh", "meshio", "pypcd4", "laspy", "matplotlib", "onnx", "onnxscript", "gdown", "triton"):
         Path(f"site/{extra}.py").write_text("raise ImportError")
     script = "from p2v import cli; cli.demo.SHAPES_PER_CLASS.update(train=6, test=2); print(cli.__file__); cli.main()"

@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import signal
@@ -20,17 +21,21 @@ from helpers import (
     toy_batch,
     toy_settings,
     weights,
+    within_memory,
 )
 
+import p2v as library
 from p2v import recipe, tasks
 from p2v.data.prepare import open_data
 from p2v.data.splits import split
 from p2v.data.store import Store
 from p2v.files import locked
 from p2v.hardware import Hardware
+from p2v.tasks.classification import Classification
 from p2v.training.muon import Muon
+from p2v.training.optimizer import learning_rate
 from p2v.training.run import Run
-from p2v.training.step import Step, learning_rate
+from p2v.training.step import Step
 
 CPU = Hardware(torch.device("cpu"), "fp32")
 
@@ -156,9 +161,7 @@ def test_a_batch_that_is_not_finite_leaves_no_trace(name, precision):
     bad["points"][0] = torch.nan
     for number in range(6):
         step(toy_batch(), number)
-    before = {
-        key: value.clone() for key, value in task.state_dict().items() if "teacher" not in key and "tracked" not in key
-    }
+    before = {key: value.clone() for key, value in task.state_dict().items() if "teacher" not in key}
     skipped = step.counters["skipped"].item()
     step(bad, 6)
     assert all(torch.equal(value, task.state_dict()[key]) for key, value in before.items())
@@ -182,22 +185,45 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(monkeypatch):
     for micro_batch in (8, 3):
         task = tasks.build(toy_settings("modelnet40", machine__micro_batch=micro_batch), TOY_SCHEMA)
         # Without randomness or batch statistics, the passes must add up exactly.
-        monkeypatch.setattr(task, "train", lambda task=task: torch.nn.Module.train(task, False))
-        monkeypatch.setattr(task, "forward", task.loss)
         step = Step(task, CPU, 10)
+        monkeypatch.setattr(step.task, "train", lambda task=step.task: torch.nn.Module.train(task, False))
+        monkeypatch.setattr(step.task, "forward", step.task.loss)
         step(toy_batch(), 0)
-        losses.append((step.counters["loss_sum"], step.optimizers[0].state[task.head[0].weight]["exp_avg"]))
+        losses.append((step.counters["loss_sum"], step.optimizer.moments(task.head[0].weight)["exp_avg"]))
     torch.testing.assert_close(*losses)
 
 
-def test_running_out_of_memory_names_the_setting(shapes, monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_running_out_of_memory_halves_the_passes_and_a_resumed_run_keeps_them(shapes, monkeypatch, precision):
+    command = ["finetune", "--task", "classification", "--scratch", "--data", shapes, *TOY, "--epochs", 2]
+    command += ["--precision", precision]
+    expected = p2v_json(*command, "--out", "told", "--set", "machine.micro_batch=2")
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "__call__", exhausted)
-        assert "machine.micro_batch" in refusal(*pretrain(shapes, "--out", "run"))
-    p2v(*pretrain(shapes, "--out", "run", "--set", "machine.micro_batch=4"))
+        patch.setattr(Classification, "loss", within_memory(Classification.loss, clouds=1))
+        assert "machine.micro_batch" in refusal(*command, "--out", "hopeless")
+    with monkeypatch.context() as patch:
+        patch.setattr(Classification, "loss", within_memory(Classification.loss, clouds=3))
+        stop_at(patch, 2)
+        assert "passes of 2 clouds" in p2v(*command, "--out", "found", status=130).stderr
+    assert p2v_json(*command, "--out", "found")["accuracy"] == expected["accuracy"]
+    assert same_weights("told", "found")
+
+
+def test_scoring_halves_a_batch_that_does_not_fit(shapes, trained):
+    test, task = split(open_data(str(shapes)), "test"), library.load(trained / "classifier").task
+    whole = task.over(test, CPU, task.probabilities)
+    torch.testing.assert_close(task.over(test, CPU, within_memory(task.probabilities, clouds=3)), whole)
+
+
+def test_point_mae_does_not_decay_vectors():
+    task = tasks.build(toy_settings("point-mae"), TOY_SCHEMA)
+    optimizer, before = Step(task, CPU, 1).optimizer, copy.deepcopy(task.state_dict())
+    for weight in task.parameters():
+        weight.grad = torch.zeros_like(weight)
+    optimizer.rate.fill_(1)
+    optimizer.step(unless=torch.tensor(False))
+    for name, weight in task.named_parameters():
+        torch.testing.assert_close(weight, before[name] * (0.95 if weight.ndim == 2 else 1))
 
 
 def test_reading_from_disk_trains_like_resident_data(shapes):

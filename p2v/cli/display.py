@@ -158,8 +158,16 @@ def _bar(title: str, total: float | None, unit: str, done: float) -> Iterator[pr
 
 
 class _Notices(logging.Handler):
+    """Says each thing once, however many seeds or folds bring it up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        if (message := record.getMessage()) not in self.said:
+            self.said.add(message)
+            say(message)
 
 
 @contextmanager

@@ -45,12 +45,12 @@ def vote_start(counts: Tensor, vote: int) -> Tensor:
     return (counts * (vote * 0.6180339887 % 1)).long()
 
 
-def fixed_sample(batch: Batch, data: Data, vote: int = 0) -> Tensor:
+def fixed_sample(batch: Batch, data: Data) -> Tensor:
     """(B, data.points, 3), in the store's coordinates."""
     points = precise(batch["points"])
     if points.shape[1] == data.points or data.sampling == "random":
         return points[:, : data.points]  # stored points are in shuffled order
     # Stored clouds are centered, and their padding must not move the centroid.
-    start = vote_start(batch["count"], vote) if vote else (squared_norm(points) - tie_break(points)).argmax(1)
+    start = (squared_norm(points) - tie_break(points)).argmax(1)
     sampled = take(points, farthest_points(points, data.points, start))
     return torch.where((batch["count"] > data.points)[:, None, None], sampled, points[:, : data.points])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from p2v import fast
 from p2v.data.splits import Shapes, Splits, check_labels, split, usable
 from p2v.data.store import Store, check_up_axes
 from p2v.errors import P2VError
@@ -37,7 +38,7 @@ def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
 
 
 def evaluate(checkpoint: Checkpoint, store: Store, hardware: Hardware, votes: int) -> Metrics:
-    task = checkpoint.task().to(hardware.device)
+    task = fast.rewritten(checkpoint.task().to(hardware.device))
     if votes > 1 and checkpoint.settings.task != "classification":
         raise P2VError("Only classifiers vote. Leave out --votes.")
     if checkpoint.settings.supervised:

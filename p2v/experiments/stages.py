@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from p2v import __version__, distributed, recipe, tasks
+from p2v import __version__, distributed, fast, recipe, tasks
 from p2v.data.batches import steps_per_epoch
 from p2v.data.splits import Splits, select
 from p2v.data.store import Store, check_up_axes
@@ -21,9 +21,8 @@ from p2v.errors import P2VError
 from p2v.files import locked
 from p2v.hardware import Hardware
 from p2v.inference.locating import read_model
-from p2v.models.backbone import SIZES
 from p2v.progress import notice
-from p2v.settings import Settings
+from p2v.settings import SIZES, Settings
 from p2v.training.checkpoint import Checkpoint
 from p2v.training.loop import Trainer
 from p2v.training.run import RUNS, Run, identity, runs_under
@@ -176,8 +175,8 @@ class Stage:
                 if key in results
             }
         elif scores:
-            untrained = tasks.build(settings, data.schema).to(hardware.device).evaluate(data, hardware, True)
-            results["untrained_probe_accuracy"] = untrained["probe_accuracy"]
+            untrained = fast.rewritten(tasks.build(settings, data.schema).to(hardware.device))
+            results["untrained_probe_accuracy"] = untrained.evaluate(data, hardware, True)["probe_accuracy"]
         results |= {
             "clouds_per_second": trainer.total * trainer.feeder.batch_size / results["seconds"],
             "skipped_files": len(self.store.provenance.skipped),

@@ -22,7 +22,7 @@ def _squared_distances(x: tl.tensor, y: tl.tensor, z: tl.tensor, point: tl.tenso
     return dx * dx + dy * dy + dz * dz
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["size"])
 def farthest_kernel(
     points: tl.tensor,
     starts: tl.tensor,
@@ -42,7 +42,7 @@ def farthest_kernel(
         pick = tl.minimum(tl.argmax(gaps, 0), size - 1)  # in range even if the cloud holds NaN
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["per_cloud", "size"])
 def nearest_kernel(
     queries: tl.tensor,
     points: tl.tensor,

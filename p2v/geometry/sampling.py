@@ -6,7 +6,7 @@ from torch import Tensor
 
 from p2v.geometry.dispatch import Kernel, kernel_for
 from p2v.geometry.points import squared_norm, take, tie_break
-from p2v.hardware import full_precision, on_host
+from p2v.hardware import full_precision, on_cpu
 
 FIRST_PICKS = 32  # each of these changes most gaps, so rounds would be short
 CANDIDATES = 512
@@ -23,9 +23,10 @@ def random_start(points: Tensor) -> Tensor:
 
 def farthest_points(points: Tensor, count: int, start: Tensor) -> Tensor:
     """(B, count) distinct indices, beginning at `start`, each the farthest from those before it."""
-    if on_host(points):
+    points = points.detach()
+    if on_cpu(points):
         with full_precision(points):
-            return _farthest_on_host(points, count, start)
+            return _farthest_on_cpu(points, count, start)
     if kernel := kernel_for("farthest_points", points, count, _agrees):
         return kernel(points, count, start)
     return farthest_points_plain(points, count, start)
@@ -46,13 +47,13 @@ def _agrees(kernel: Kernel, points: Tensor, count: int) -> bool:
     return torch.equal(kernel(points, count, start), farthest_points_plain(points, count, start))
 
 
-def _farthest_on_host(points: Tensor, count: int, start: Tensor) -> Tensor:
+def _farthest_on_cpu(points: Tensor, count: int, start: Tensor) -> Tensor:
     """Picks in rounds, among the few candidates with the widest gaps.
 
     Gaps only shrink, so a candidate is the true farthest point while its gap is no less than the widest
     one left out. All points then catch up with the round's picks at once.
     """
-    points = points.detach() - points.mean(1, keepdim=True)  # products lose digits far from the origin
+    points = points - points.mean(1, keepdim=True)  # products lose digits far from the origin
     squares, ones = squared_norm(points)[..., None], torch.ones_like(points[..., :1])
     # |p - q|² = [-2q, 1, |q|²] · [p, |p|², 1]
     sources = torch.cat([-2 * points, ones, squares], 2)

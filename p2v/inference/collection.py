@@ -12,7 +12,7 @@ from p2v.data.reading import Shape
 from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version, replacing
 from p2v.inference.model import Model
-from p2v.models.backbone import pool
+from p2v.models.backbone import max_and_mean
 from p2v.progress import track
 
 DUPLICATE_SHARE = 0.04
@@ -23,7 +23,7 @@ def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: s
     files, lengths, centers, row_shape = [], [0], [], ()
     with replacing(path) as temporary, tempfile.TemporaryFile(dir=path.parent) as vectors:
         for shape, encoded in model.encoded(shapes):
-            tokens = pool(encoded.tokens) if level == "shape" else encoded.tokens
+            tokens = max_and_mean(encoded.tokens) if level == "shape" else encoded.tokens
             lengths.append(0)
             for piece in model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]:
                 vectors.write(piece.astype("<f4").tobytes())
@@ -79,7 +79,7 @@ class Collection:
 
     def nearest(self, model: Model, shapes: Iterable[Shape], top: int) -> Iterator[tuple[str, list[tuple[str, float]]]]:
         for shape, encoded in model.encoded(shapes):
-            similarities = self.vectors @ _unit(pool(encoded.tokens).cpu().numpy())[0]
+            similarities = self.vectors @ _unit(max_and_mean(encoded.tokens).cpu().numpy())[0]
             best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
             best = best[np.lexsort((best, -similarities[best]))]
             yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]

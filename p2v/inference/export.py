@@ -10,14 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from p2v import fast
 from p2v.data.cloud import SHUFFLE_MODULUS, SHUFFLE_STEP, TO_Y_UP
 from p2v.errors import require
 from p2v.files import replacing
 from p2v.geometry.points import bounding_sphere, squared_norm, take, tie_break
 from p2v.geometry.sampling import farthest_points_plain, outermost
 from p2v.inference.model import Model
-from p2v.models.backbone import Encoded, pool
+from p2v.models.backbone import max_and_mean
 from p2v.tasks.classification import Classification
+from p2v.tasks.encoded import Encoded
 from p2v.tasks.segmentation import Segmentation
 
 
@@ -45,7 +47,7 @@ class _Graph(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.task, self.data, self.schema = model.checkpoint.task(), model.settings.data, model.schema
+        self.task, self.data, self.schema = fast.rewritten(model.checkpoint.task()), model.settings.data, model.schema
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> tuple[Tensor, ...]:
         axes, signs = TO_Y_UP[self.schema.up or "y"]
@@ -62,7 +64,7 @@ class _Graph(nn.Module):
             guessed = self.task.category_probabilities(encoded).argmax(1)
             category = guessed if category is None else torch.where(category < 0, guessed, category)
             return self.task.piece_probabilities(encoded, stored, category), category
-        embedding = pool(backbone(sample, centers))
+        embedding = max_and_mean(backbone(sample, centers))
         if isinstance(self.task, Classification):
             return self.task.head(embedding).softmax(1), embedding
         return (embedding,)

@@ -37,7 +37,7 @@ def _released(name: str) -> Checkpoint:
 
         notice(f"Downloading {name}. {catalog.content()['terms'][entry['terms']]['text']}")
         fetch(name)
-    checkpoint = Checkpoint.read(catalog.model_path(name))
+    checkpoint = Checkpoint.read(catalog.model_path(name), is_released=True)
     if "recipe" not in entry:
         return checkpoint
     settings = recipe.load(recipe.SHIPPED / f"{entry['recipe']}.toml")

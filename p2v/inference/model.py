@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -11,18 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from p2v.acceleration import Captured
+from p2v import fast
 from p2v.data.batches import Batch, collate, to_device
 from p2v.data.cloud import Geometry, normalize, turned_back
 from p2v.data.reading import Options, Shape, cleaned, read
 from p2v.data.views import fixed_sample
 from p2v.errors import P2VError, nearest
+from p2v.fast.capture import Captured
 from p2v.files import digest
 from p2v.hardware import Hardware
 from p2v.inference.inputs import find_items, with_notices
 from p2v.inference.locating import read_model
-from p2v.models.backbone import Backbone, Encoded, pool
+from p2v.models.backbone import Backbone, max_and_mean
 from p2v.tasks.classification import Classification
+from p2v.tasks.encoded import Encoded, encode
 from p2v.tasks.segmentation import Segmentation as SegmentationTask
 from p2v.training.checkpoint import Checkpoint
 
@@ -74,16 +76,25 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, hardware: Hardware, name: str) -> None:
         self.checkpoint, self.hardware, self.name = checkpoint.slim(), hardware, name
         self.settings, self.schema = checkpoint.settings, checkpoint.schema
-        self.task = checkpoint.task().to(hardware.device)
+        self.network = checkpoint.task().to(hardware.device)
         self.batch_size = 128 if hardware.cuda else 32
-        if isinstance(self.task, Classification):
-            classify = self.task.probabilities
-            self._classify = Captured(classify, "prediction") if hardware.cuda else classify
+        self._built_from: Any = None
+        self._follow_changes()
+
+    def _follow_changes(self) -> None:
+        """The user may have hooked, swapped or moved parts of the backbone since the last call."""
+        if self._built_from == (configuration := fast.configuration(self.network)):
+            return
+        self._built_from, self.task = configuration, fast.rewritten(self.network)
+        if isinstance(task := self.task, Classification):
+            self._classify: Callable[[Batch], Tensor] = task.probabilities
+            if self.hardware.cuda and not fast.changed_parts(self.network):
+                self._classify = Captured(task.probabilities, "prediction")
 
     @property
     def backbone(self) -> Backbone:
         """A plain `nn.Module` from y-up clouds in the unit sphere (B, N, 3) to tokens (B, T, C)."""
-        return self.task.backbone
+        return self.network.backbone
 
     @property
     def classes(self) -> list[str]:
@@ -102,7 +113,7 @@ class Model:
         if level == "point":
             return [np.concatenate(list(self.point_features(shape, found, up))) for shape, found in encoded]
         tokens = (found.tokens for _, found in encoded)
-        rows = [(pool(one) if level == "shape" else one)[0].cpu().numpy() for one in tokens]
+        rows = [(max_and_mean(one) if level == "shape" else one)[0].cpu().numpy() for one in tokens]
         width = (2 * self.backbone.dim,) if level == "shape" else (self.backbone.patches, self.backbone.dim)
         return np.array(rows, np.float32).reshape(-1, *width)
 
@@ -149,6 +160,8 @@ class Model:
             yield shape
 
     def _batches(self, shapes: Iterable[Shape]) -> Iterator[tuple[Sequence[Shape], Batch]]:
+        self._follow_changes()
+        self.network.eval()
         self.task.eval()
         if self.hardware.cuda:  # kernels launch on the current card, which another model may have changed
             torch.cuda.set_device(self.hardware.device)
@@ -167,7 +180,7 @@ class Model:
         """Each shape with its tokens, as a batch of one."""
         for group, batch in self._batches(shapes):
             with torch.no_grad(), self.hardware.autocast():
-                encoded = self.backbone.encode(fixed_sample(batch, self.settings.data))
+                encoded = encode(self.task.backbone, fixed_sample(batch, self.settings.data))
             yield from zip(group, encoded.singly())
 
     def _original_points(self, shape: Shape, up: str | None) -> tuple[Tensor, np.ndarray]:
@@ -222,7 +235,12 @@ class Model:
     def class_probabilities(self, batch: Batch) -> Tensor:
         # A captured call reuses its tensors, so they must outlive a caller's inference mode.
         with torch.inference_mode(False), torch.no_grad(), self.hardware.autocast():
-            return self._classify(batch)
+            if not self.hardware.cuda:
+                return self._classify(batch)
+            # Sampled first and padded to a power of two, clouds of any sizes share a few captured shapes.
+            clouds = len(batch["points"])
+            rows = torch.arange(1 << (clouds - 1).bit_length(), device=self.hardware.device) % clouds
+            return self._classify({"points": fixed_sample(batch, self.settings.data)[rows]})[:clouds]
 
     def _ranked(self, probabilities: list[float]) -> Prediction:
         ranked = sorted(zip(self.classes, probabilities), key=lambda pair: -pair[1])

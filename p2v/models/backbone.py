@@ -1,44 +1,24 @@
 """The network that every task shares: points -> patches -> tokens -> Transformer."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from p2v import settings
-from p2v.geometry.grouping import interpolate, patches_around
-from p2v.geometry.points import bounding_sphere, take
+from p2v.errors import P2VError
+from p2v.geometry.grouping import patches_around
+from p2v.geometry.points import take
 from p2v.geometry.sampling import farthest_points, outermost, random_start
 from p2v.models.tokenizer import Tokenizer
 from p2v.models.transformer import Transformer
-
-SIZES = ("dim", "depth", "heads", "tokenizer_width")  # the settings that weights are tied to
 
 
 def position_network(dim: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(3, 128), nn.GELU(), nn.Linear(128, dim))
 
 
-def pool(tokens: Tensor) -> Tensor:
-    """(B, T, C) -> (B, 2C)."""
+def max_and_mean(tokens: Tensor) -> Tensor:
+    """(B, T, C) -> (B, 2C): a description of the whole shape."""
     return torch.cat([tokens.amax(1), tokens.mean(1)], 1)
-
-
-class Encoded(NamedTuple):
-    """Shapes after the backbone, ready for any number of their points to be described."""
-
-    tokens: Tensor
-    centers: Tensor
-    origin: Tensor
-    radius: Tensor
-
-    def at(self, points: Tensor) -> Tensor:
-        """(B, N, C): the tokens interpolated to points in the store's coordinates."""
-        return interpolate(self.tokens, self.centers, (points - self.origin) / self.radius)
-
-    def singly(self) -> Iterator["Encoded"]:
-        return (Encoded(*rows) for rows in zip(*(tensor.split(1) for tensor in self)))
 
 
 class Backbone(nn.Module):
@@ -51,24 +31,38 @@ class Backbone(nn.Module):
         self.position = position_network(model.dim)
         self.encoder = Transformer(model.dim, model.depth, model.heads, model.drop_path, model.attention_dropout)
 
+    def forward(self, points: Tensor, centers: Tensor | None = None) -> Tensor:
+        embeddings, positions = self.embed(points, self.centers(points) if centers is None else centers)
+        return self.encoder(embeddings, positions)
+
     def centers(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """(B, T, 3). Sampling starts at random in training, and at the outermost point otherwise."""
+        _check_shape(points, max(self.patches, self.patch_size))
         if start is None:
             start = random_start(points) if self.training else outermost(points)
         return take(points, farthest_points(points, self.patches, start))
 
-    def embed(self, points: Tensor, centers: Tensor, learning: int | None = None) -> tuple[Tensor, Tensor]:
+    def embed(self, points: Tensor, centers: Tensor, visible: int | None = None) -> tuple[Tensor, Tensor]:
         """Patch embeddings and position embeddings, both (B, T, C)."""
-        dtype = self.encoder.norm.weight.dtype
-        patches = patches_around(centers, points, self.patch_size)
-        return self.tokenizer(patches.to(dtype), learning), self.position(centers.to(dtype))
+        _check_shape(points, self.patch_size)
+        dtype = next(self.parameters()).dtype
+        patches = patches_around(centers, points, self.patch_size)  # (B, T, K, 3)
+        return self.tokenize(patches.to(dtype), visible), self.position(centers.to(dtype))
 
-    def forward(self, points: Tensor, centers: Tensor | None = None) -> Tensor:
-        return self.encoder(*self.embed(points, self.centers(points) if centers is None else centers))
+    def tokenize(self, patches: Tensor, visible: int | None = None) -> Tensor:
+        """Patches after the first `visible` are masked: their tokens pass no gradient back."""
+        tokens = self.tokenizer(patches)
+        if visible is None:
+            return tokens
+        return torch.cat([tokens[:, :visible], tokens[:, visible:].detach()], 1)
 
-    def encode(self, sample: Tensor, tokens: Callable[[Tensor, Tensor], Tensor] | None = None) -> Encoded:
-        """For points in the store's coordinates. `tokens` stands in for `forward`."""
-        origin, radius = bounding_sphere(sample)
-        points = (sample - origin) / radius
-        centers = self.centers(points)
-        return Encoded((tokens or self)(points, centers).float(), centers, origin, radius)
+
+def _check_shape(points: Tensor, least: int) -> None:
+    if points.ndim == 3 and points.shape[2] == 3 and points.shape[1] >= least:
+        return
+    remedy = ""
+    if points.ndim == 3 and points.shape[1] == 3:
+        remedy = " Put the coordinates last with points.transpose(1, 2)."
+    elif points.ndim == 2:
+        remedy = " For one cloud, pass points[None]."
+    raise P2VError(f"The backbone takes (B, N, 3) with N of {least} or more, not {tuple(points.shape)}.{remedy}")

@@ -5,13 +5,11 @@ from torch import Tensor, nn
 
 from p2v import settings
 from p2v.geometry.grouping import interpolate
-from p2v.models.backbone import pool
-from p2v.models.batchnorm import BatchNorm
-from p2v.models.linear import Linear, linear
+from p2v.models.backbone import max_and_mean
 
 
 def _hidden(inputs: int, outputs: int) -> list[nn.Module]:
-    return [Linear(inputs, outputs, bias=False), BatchNorm(outputs), nn.ReLU(inplace=True)]
+    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
 
 
 def class_head(dim: int, classes: int, head: settings.Head) -> nn.Sequential:
@@ -20,7 +18,7 @@ def class_head(dim: int, classes: int, head: settings.Head) -> nn.Sequential:
         nn.Dropout(head.dropout),
         *_hidden(head.width, head.width),
         nn.Dropout(head.dropout),
-        Linear(head.width, classes),
+        nn.Linear(head.width, classes),
     )
 
 
@@ -29,31 +27,32 @@ class PartHead(nn.Module):
 
     def __init__(self, dim: int, categories: int, parts: int, head: settings.Head) -> None:
         super().__init__()
+        self.epsilon = head.interpolation_epsilon
         local, described = head.width * 3 // 2, 2 * dim
         self.category = None
         if categories > 1:
-            self.category = nn.Sequential(Linear(categories, 64, bias=False), BatchNorm(64), nn.LeakyReLU(0.2))
+            self.category = nn.Sequential(nn.Linear(categories, 64, bias=False), nn.BatchNorm1d(64), nn.LeakyReLU(0.2))
             described += 64
-        self.propagate = Linear(3 + dim, local, bias=False)
-        self.local = nn.Sequential(BatchNorm(local), nn.ReLU(inplace=True), *_hidden(local, local))
-        self.combine = Linear(local + described, 2 * head.width, bias=False)
+        self.propagate = nn.Linear(3 + dim, local, bias=False)
+        self.local = nn.Sequential(nn.BatchNorm1d(local), nn.ReLU(inplace=True), *_hidden(local, local))
+        self.combine = nn.Linear(local + described, 2 * head.width, bias=False)
         self.output = nn.Sequential(
-            BatchNorm(2 * head.width),
+            nn.BatchNorm1d(2 * head.width),
             nn.ReLU(inplace=True),
             nn.Dropout(head.dropout),
             *_hidden(2 * head.width, head.width),
-            Linear(head.width, parts),
+            nn.Linear(head.width, parts),
         )
 
     def forward(self, tokens: Tensor, centers: Tensor, points: Tensor, one_hot: Tensor) -> Tensor:
-        whole = pool(tokens)
-        if self.category is not None:
-            whole = torch.cat([whole, self.category(one_hot)], 1)
-        # Interpolation is linear, so the first layer runs on T tokens and not on N points.
-        on_xyz, on_tokens = self.propagate.weight.split([3, tokens.shape[2]], 1)
-        local = interpolate(linear(tokens, on_tokens), centers, points).flatten(0, 1)
-        local = self.local(torch.addmm(local, points.flatten(0, 1).to(on_xyz.dtype), on_xyz.T))
-        # The description is the same for all points, so its half of the next layer runs once.
-        on_local, on_whole = self.combine.weight.split([local.shape[1], whole.shape[1]], 1)
-        combined = linear(local, on_local).unflatten(0, points.shape[:2]) + linear(whole, on_whole)[:, None]
-        return self.output(combined.flatten(0, 1)).unflatten(0, points.shape[:2])
+        """(B, N, parts), from tokens (B, T, C) at `centers`, points (B, N, 3) and each shape's category."""
+        grid = points.shape[:2]
+        nearby = interpolate(tokens, centers, points, self.epsilon)  # (B, N, C)
+        local = self.local(self.propagate(torch.cat([points.to(nearby.dtype), nearby], 2).flatten(0, 1)))
+        whole = self.describe(tokens, one_hot).repeat_interleave(grid[1], 0)
+        return self.output(self.combine(torch.cat([local, whole], 1))).unflatten(0, grid)
+
+    def describe(self, tokens: Tensor, one_hot: Tensor) -> Tensor:
+        if self.category is None:
+            return max_and_mean(tokens)
+        return torch.cat([max_and_mean(tokens), self.category(one_hot)], 1)

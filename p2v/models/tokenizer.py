@@ -1,123 +1,26 @@
-"""The mini-PointNet that turns each patch into a token.
-
-Layer by layer (tests/oracle.py has that form, and the two agree to rounding):
-
-    hidden = relu(norm1(lift(patch)))
-    local  = widen(hidden)
-    token  = max(project(relu(norm2(mix([max(local), local])))))
-
-Three facts make it cheaper:
-
-1. `mix` splits into a half that sees max(local), once per patch, and a half that follows `widen`
-   directly, so the two multiply into one matrix. The concatenation is never built.
-2. Both BatchNorms follow linear maps, so their batch statistics follow from the mean and covariance
-   of a narrow input. They then fold into the weights, and autograd differentiates the whole.
-3. Given those statistics, patches are independent: the wide layers run in cache-sized pieces, and
-   without a graph for patches that only the teacher sees.
-"""
-
-from typing import Any
+"""The mini-PointNet that turns each patch into a token."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-
-from p2v import distributed
-from p2v.hardware import full_precision, on_host, widened
-from p2v.models.batchnorm import BatchNorm, moments
-from p2v.models.linear import linear
-from p2v.models.pooling import pooled_linear
-
-PIECE_VALUES = 2**20  # of the widest activation
 
 
 class Tokenizer(nn.Module):
     def __init__(self, dim: int, width: int) -> None:
         super().__init__()
         self.lift = nn.Linear(3, width, bias=False)
-        self.norm1 = BatchNorm(width)
+        self.norm1 = nn.BatchNorm1d(width)
+        self.relu1 = nn.ReLU()
         self.widen = nn.Linear(width, 2 * width)
         self.mix = nn.Linear(4 * width, 4 * width, bias=False)
-        self.norm2 = BatchNorm(4 * width)
+        self.norm2 = nn.BatchNorm1d(4 * width)
+        self.relu2 = nn.ReLU()
         self.project = nn.Linear(4 * width, dim)
 
-    def forward(self, patches: Tensor, learning: int | None = None) -> Tensor:
-        """(B, T, K, 3) -> (B, T, C). Gradients flow back from the first `learning` tokens (default: all)."""
-        batch, count, size, _ = patches.shape
-        patches = patches.transpose(0, 1).flatten(0, 1)  # (T * B, K, 3): learning patches come first
-        with_graph = (count if learning is None else learning) * batch
-        piece = max(1, PIECE_VALUES // (size * self.mix.in_features)) if on_host(patches) else count * batch
-        sizes = _pieces(with_graph, piece) + _pieces(count * batch - with_graph, piece)
-
-        lift = self._folded_lift(patches)
-        homogeneous = F.pad(patches, (0, 1), value=1.0)
-        hidden = [F.linear(part, lift).relu_() for part in homogeneous.split(sizes)]
-        pooled = torch.cat([pooled_linear(part, self.widen.weight) for part in hidden])
-        mix, patch_terms = self._folded_mix(hidden, pooled)
-
-        tokens = []
-        for number, (part, term) in enumerate(zip(hidden, patch_terms.split(sizes))):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and sum(sizes[:number]) < with_graph):
-                mixed = linear(part, mix).add_(term[:, None]).relu_()
-                tokens.append(pooled_linear(mixed, self.project.weight))
-        return (torch.cat(tokens) + self.project.bias).unflatten(0, (count, batch)).transpose(0, 1)
-
-    def _folded_lift(self, patches: Tensor) -> Tensor:
-        """`lift` and `norm1` as one matrix on [x, y, z, 1]."""
-        weight, statistics = self.lift.weight, None
-        with full_precision(patches):
-            if self.training:
-                columns = patches.flatten(0, 1).T.contiguous()
-                mean = distributed.mean(columns.mean(1))
-                columns = columns - mean[:, None]
-                covariance = distributed.mean((columns[:, None] * columns).mean(2))
-                statistics = weight @ mean, _mapped_variance(weight, covariance)
-            scale, shift = self.norm1.folded(statistics, patches.shape[0] * patches.shape[1])
-        return torch.cat([weight * scale[:, None], shift[:, None]], 1)
-
-    def _folded_mix(self, hidden: list[Tensor], pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """`widen`, `mix` and `norm2` as a matrix on `hidden`, plus a term per patch."""
-        on_pooled, on_local = self.mix.weight.chunk(2, 1)
-        terms = widened(linear(pooled, on_pooled))
-        points, statistics = pooled.shape[0] * hidden[0].shape[1], None
-        with full_precision(pooled):
-            weight = on_local @ self.widen.weight
-            terms = terms + (on_pooled + on_local) @ self.widen.bias
-            if self.training:
-                # Total variance = variance of the patch means + mean variance within a patch.
-                means, scatters = zip(*(_PatchMoments.apply(widened(part)) for part in hidden))
-                mean, between = moments(torch.addmm(terms, torch.cat(means), weight.T))
-                covariance = distributed.mean(torch.stack(scatters).sum(0) / points)
-                statistics = mean, between + _mapped_variance(weight, covariance)
-            scale, shift = self.norm2.folded(statistics, points)
-        return weight * scale[:, None], torch.addcmul(shift, terms, scale)
-
-
-def _pieces(total: int, piece: int) -> list[int]:
-    if total == piece:  # also when the batch size is symbolic
-        return [total]
-    return [min(piece, total - start) for start in range(0, total, piece)] if total else []
-
-
-def _mapped_variance(weight: Tensor, covariance: Tensor) -> Tensor:
-    return (weight @ covariance * weight).sum(1).clamp(min=0)
-
-
-class _PatchMoments(torch.autograd.Function):
-    """(P, K, C) -> each patch's mean (P, C), and the summed scatter around those means (C, C).
-
-    Autograd would spend two matrix products and several passes on what symmetry does in one.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        means = x.mean(1)
-        ctx.save_for_backward(x, means)
-        centered = (x - means[:, None]).flatten(0, 1)
-        return means, centered.T @ centered
-
-    @staticmethod
-    def backward(ctx: Any, for_means: Tensor, for_scatter: Tensor) -> Tensor:
-        x, means = ctx.saved_tensors
-        symmetric = for_scatter + for_scatter.T
-        return (x @ symmetric).add_((for_means / x.shape[1] - means @ symmetric)[:, None])
+    def forward(self, patches: Tensor) -> Tensor:
+        """(B, T, K, 3) -> (B, T, C)."""
+        grid = patches.shape[:3]
+        # The layers see a row per point, so BatchNorm's statistics span all points of all patches.
+        local = self.widen(self.relu1(self.norm1(self.lift(patches.flatten(0, 2))))).unflatten(0, grid)
+        pooled = local.max(2, keepdim=True).values.expand_as(local)
+        both = torch.cat([pooled, local], 3).flatten(0, 2)
+        return self.project(self.relu2(self.norm2(self.mix(both)))).unflatten(0, grid).max(2).values

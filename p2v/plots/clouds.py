@@ -18,9 +18,9 @@ from p2v.geometry.points import take
 from p2v.geometry.sampling import farthest_points, outermost
 from p2v.inference.model import Model
 from p2v.inference.ply import OutputNames, part_colors, write_ply
-from p2v.models.backbone import Encoded
 from p2v.plots.canvas import figure
 from p2v.settings import Settings
+from p2v.tasks.encoded import Encoded
 from p2v.tasks.pretext import masking_order
 
 Panel = tuple[str, np.ndarray, np.ndarray]  # title, y-up points, colours

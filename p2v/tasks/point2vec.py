@@ -8,6 +8,7 @@ import copy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from p2v.data.batches import Batch
 from p2v.data.store import Schema
@@ -33,8 +34,8 @@ class Point2Vec(MaskedPretext):
         """The first `visible` centers are visible, and the rest are masked."""
         if self.settings.mask.count > 1:
             return self.loss_over_masks(points, centers)
-        embeddings, positions = self.backbone.embed(points, centers, learning=self.visible)
-        targets = self.targets(embeddings, positions, first=self.visible)
+        embeddings, positions = self.backbone.embed(points, centers, self.visible)
+        targets = self.targets(embeddings, positions, skip=self.visible)
         predictions = self.predict(embeddings[:, : self.visible], positions)
         return F.smooth_l1_loss(widened(predictions), targets, beta=2.0)
 
@@ -42,7 +43,7 @@ class Point2Vec(MaskedPretext):
         """Several masks per cloud share one pass through tokenizer and teacher, as in data2vec 2.0."""
         mask = self.settings.mask
         embeddings, positions = self.backbone.embed(points, centers)
-        targets = self.targets(embeddings, positions, first=0)
+        targets = self.targets(embeddings, positions, skip=0)
         order = masking_order(centers.repeat_interleave(mask.count, 0), mask.strategy)
         order = order.unflatten(0, (-1, mask.count))  # (B, masks, T)
         predictions = self.predict(
@@ -51,26 +52,26 @@ class Point2Vec(MaskedPretext):
         return F.smooth_l1_loss(widened(predictions), take(targets, order[..., self.visible :]).flatten(0, 1), beta=2.0)
 
     @torch.no_grad()
-    def targets(self, embeddings: Tensor, positions: Tensor, first: int) -> Tensor:
-        """The normalised average of the teacher's last blocks, for the patches from `first` on."""
-        skipped = self.settings.model.depth - self.settings.teacher.target_layers
-        states = self.teacher.states(embeddings.detach(), positions.detach(), first)
-        layers = [normalized(widened(state)) for number, state in enumerate(states) if number >= skipped]
+    def targets(self, embeddings: Tensor, positions: Tensor, skip: int) -> Tensor:
+        """The normalised average of the teacher's last blocks, for all but the first `skip` patches."""
+        unused = self.settings.model.depth - self.settings.teacher.target_layers
+        states = self.teacher.states(embeddings.detach(), positions.detach(), skip)
+        layers = [normalized(widened(state)) for number, state in enumerate(states) if number >= unused]
         return normalized(sum(layers[1:], layers[0]) / len(layers))
 
-    def predict(self, visible: Tensor, positions: Tensor) -> Tensor:
+    def predict(self, embeddings: Tensor, positions: Tensor) -> Tensor:
         """(B, masked, C), from the embeddings of the visible patches and the positions of all."""
-        student, first = self.backbone.encoder, self.visible
-        if self.settings.mask.shown_to_student:  # data2vec-pc: masked positions give the shape away
-            states = student(self.with_mask_tokens(visible), positions, first=0 if self.decoder else first)
-            return self.regressor(self.decoder(states, positions, first) if self.decoder else states)
-        assert self.decoder is not None
-        seen = student(visible, positions[:, :first])
+        student, decoder, visible = self.backbone.encoder, self.decoder, self.visible
+        if decoder is None:  # data2vec-pc: the masked positions give the shape away to the student
+            return self.regressor(student(self.with_mask_tokens(embeddings), positions, skip=visible))
+        if self.settings.mask.shown_to_student:  # the same with a decoder (Table 5)
+            tokens = student(self.with_mask_tokens(embeddings), positions)
+            return self.regressor(decoder(tokens, positions, skip=visible))
+        seen = student(embeddings, positions[:, :visible])
         if self.settings.decoder.attends_to == "visible":
-            queries = positions[:, first:]
-            context = seen + positions[:, :first]
-            return self.regressor(self.decoder(self.mask_token.expand_as(queries), queries, context=context))
-        return self.regressor(self.decoder(self.with_mask_tokens(seen), positions, first))
+            queries, context = positions[:, visible:], seen + positions[:, :visible]
+            return self.regressor(decoder(self.mask_token.expand_as(queries), queries, context=context))
+        return self.regressor(decoder(self.with_mask_tokens(seen), positions, skip=visible))
 
     def tau(self, epoch: float) -> float:
         teacher = self.settings.teacher
@@ -79,8 +80,8 @@ class Point2Vec(MaskedPretext):
 
     @torch.no_grad()
     def after_step(self, epoch: float) -> None:
-        teacher, student = (list(net.parameters()) for net in (self.teacher, self.backbone.encoder))
-        torch._foreach_lerp_(teacher, student, 1 - self.tau(epoch))  # type: ignore[arg-type]
+        average = get_ema_multi_avg_fn(self.tau(epoch))
+        average(list(self.teacher.parameters()), list(self.backbone.encoder.parameters()), None)
 
     def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
         super().adopt(backbone_weights)
@@ -92,7 +93,7 @@ class Point2Vec(MaskedPretext):
         return self
 
     def watch(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
-        return [*super().watch(embeddings, positions), self.targets(embeddings, positions, first=0)]
+        return [*super().watch(embeddings, positions), self.targets(embeddings, positions, skip=0)]
 
 
 TASK = Point2Vec

@@ -26,13 +26,13 @@ class PointMAE(MaskedPretext):
 
     def loss(self, batch: Batch) -> Tensor:
         assert self.decoder is not None
-        backbone, first = self.backbone, self.visible
+        backbone, visible = self.backbone, self.visible
         centers = self.shuffled_centers(batch["points"])
         patches = patches_around(centers, batch["points"], backbone.patch_size)
-        embeddings = backbone.tokenizer(patches, learning=first)
-        seen = backbone.encoder(embeddings[:, :first], backbone.position(centers[:, :first]))
-        decoded = self.decoder(self.with_mask_tokens(seen), self.decoder_position(centers), first)
-        return chamfer(widened(self.reconstruct(decoded)).unflatten(2, (-1, 3)), patches[:, first:])
+        embeddings = backbone.tokenize(patches, visible)
+        seen = backbone.encoder(embeddings[:, :visible], backbone.position(centers[:, :visible]))
+        decoded = self.decoder(self.with_mask_tokens(seen), self.decoder_position(centers), skip=visible)
+        return chamfer(widened(self.reconstruct(decoded)).unflatten(2, (-1, 3)), patches[:, visible:])
 
 
 TASK = PointMAE

@@ -9,7 +9,7 @@ from p2v.data.store import Schema
 from p2v.data.views import fixed_sample
 from p2v.geometry.points import squared_norm, take, unit_sphere
 from p2v.hardware import Hardware
-from p2v.models.backbone import pool
+from p2v.models.backbone import max_and_mean
 from p2v.models.transformer import Transformer, normalized
 from p2v.settings import Settings
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
@@ -41,7 +41,7 @@ class Features(Task):
             return unit_sphere(fixed_sample(batch, self.settings.data))
 
         def features(shapes: Shapes) -> Tensor:
-            return self.over(shapes, hardware, lambda batch: pool(self.backbone(points(batch))).float())
+            return self.over(shapes, hardware, lambda batch: max_and_mean(self.backbone(points(batch))).float())
 
         def watch(batch: Batch) -> Tensor:
             sample = points(batch)

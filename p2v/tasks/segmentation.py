@@ -10,11 +10,12 @@ from p2v.data.batches import Batch
 from p2v.data.splits import Shapes
 from p2v.data.store import Schema
 from p2v.data.views import fixed_sample
-from p2v.hardware import Hardware, on_host, widened
-from p2v.models.backbone import Encoded, pool
+from p2v.hardware import Hardware, on_cpu, widened
+from p2v.models.backbone import max_and_mean
 from p2v.models.heads import PartHead
 from p2v.models.transformer import normalized
 from p2v.settings import Settings
+from p2v.tasks.encoded import Encoded, encode
 from p2v.tasks.task import Metrics, Task
 
 
@@ -69,12 +70,12 @@ class Segmentation(Task):
         loss = F.cross_entropy(logits.flatten(0, 1), parts.flatten(), label_smoothing=smoothing)
         if self.guess is None:
             return loss
-        guessing = F.cross_entropy(widened(self.guess(pool(tokens.detach()))), category)
+        guessing = F.cross_entropy(widened(self.guess(max_and_mean(tokens.detach()))), category)
         return loss + (guessing - guessing.detach())
 
     def encode(self, batch: Batch) -> Encoded:
         pooled = {**batch, "points": batch["points"][:, : max(self.schema.pool, self.settings.data.points)]}
-        return self.backbone.encode(fixed_sample(pooled, self.settings.data), self.tokens)
+        return encode(self.backbone, fixed_sample(pooled, self.settings.data), self.tokens)
 
     def piece_probabilities(self, shapes: Encoded, points: Tensor, category: Tensor) -> Tensor:
         """(B, N, parts) among the category's parts, for points in the store's coordinates."""
@@ -84,12 +85,12 @@ class Segmentation(Task):
 
     def probabilities(self, shapes: Encoded, points: Tensor, category: Tensor) -> Iterator[Tensor]:
         """The same for any number of points, a piece at a time."""
-        for piece in points.split(max(1, (2**13 if on_host(points) else 2**18) // len(points)), 1):
+        for piece in points.split(max(1, (2**13 if on_cpu(points) else 2**18) // len(points)), 1):
             yield self.piece_probabilities(shapes, piece, category)
 
     def category_probabilities(self, shapes: Encoded) -> Tensor:
         if self.guess is not None:
-            return widened(self.guess(pool(shapes.tokens))).softmax(1)
+            return widened(self.guess(max_and_mean(shapes.tokens))).softmax(1)
         # The authors' models have no guess. Show no preference, and see whose parts they predict.
         undecided = shapes.tokens.new_full((shapes.tokens.shape[0], len(self.allowed)), 1 / len(self.allowed))
         logits = widened(self.head(shapes.tokens, shapes.centers, shapes.centers, undecided))

@@ -81,7 +81,7 @@ class Task(nn.Module):
         rows = []
         with track("Scoring", len(mine), "clouds") as advance, hardware.autocast():
             for batch in batches:
-                rows.append(compute(batch))
+                rows.append(_within_memory(compute, batch))
                 advance(len(rows[-1]), "")
         return torch.cat([row for share in distributed.gather([row.cpu() for row in rows]) for row in share])
 
@@ -92,3 +92,13 @@ class Task(nn.Module):
             kept.append({**batch, "points": fixed_sample(batch, self.settings.data).float().contiguous()})
             yield kept[-1]
         self._samples[key] = kept
+
+
+def _within_memory(compute: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    try:
+        return compute(batch)
+    except torch.OutOfMemoryError:
+        if len(batch["points"]) == 1:
+            raise
+    halves = zip(*(rows.tensor_split(2) for rows in batch.values()))
+    return torch.cat([_within_memory(compute, dict(zip(batch, half))) for half in halves])

@@ -8,6 +8,7 @@ from torch import Tensor
 from p2v.data import catalog
 from p2v.data.store import Schema
 from p2v.errors import P2VError
+from p2v.progress import notice
 from p2v.settings import Settings
 
 _RENAMED = {
@@ -38,6 +39,8 @@ _RENAMED = {
     r"^seg_head\.7": "head.output.6",
 }
 _BOOKKEEPING = ("teacher.online_model.", "teacher.initted", "teacher.step")
+_LOSS_SCALERS = ("NativeMixedPrecisionPlugin", "native_amp_scaling_state")  # Lightning saves one after fp16
+_BENCHMARKS = {40: "modelnet40", 15: "scanobjectnn-pb_t50_rs", 55: "shapenet55"}  # by their number of classes
 # Options that change the arithmetic without changing a tensor's shape, and the one value p2v has.
 _FIXED = {
     "tokenizer_group_radius": None,
@@ -53,7 +56,7 @@ def renamed(name: str) -> str:
     return name
 
 
-def convert(content: Any) -> tuple[Settings, Schema, dict[str, Tensor]]:
+def convert(content: Any, is_released: bool) -> tuple[Settings, Schema, dict[str, Tensor]]:
     state = content.get("state_dict") if isinstance(content, dict) else None
     weights = {
         renamed(name): tensor.squeeze(2) if tensor.ndim == 3 else tensor  # from Conv1d
@@ -66,7 +69,8 @@ def convert(content: Any) -> tuple[Settings, Schema, dict[str, Tensor]]:
     for key, value in _FIXED.items():
         if options.get(key, value) != value:
             raise P2VError(f"it was trained with {key}={options[key]}, and p2v only has {value}.")
-    task, schema = _task(weights)
+    task, schema = _task(weights, content, is_released)
+    _reset_broken_statistics(weights)
     dim, depth = len(weights["backbone.encoder.norm.weight"]), _depth(weights, "backbone.encoder")
     if "encoder_heads" not in options and dim != 384:
         raise P2VError("its hyper_parameters lack encoder_heads, which the tensors do not show.")
@@ -86,6 +90,8 @@ def convert(content: Any) -> tuple[Settings, Schema, dict[str, Tensor]]:
         "teacher.target_layers": min(6, depth),
         "head.width": len(weights.get("head.0.weight", weights.get("head.output.3.weight", range(256)))),
     }
+    if task == "segmentation" and (is_released or any(key in content for key in _LOSS_SCALERS)):
+        changes["head.interpolation_epsilon"] = 2.0**-10  # their code adds the epsilon of the precision in use
     return Settings().replace(changes).validate(), schema, weights
 
 
@@ -93,12 +99,26 @@ def _depth(weights: dict[str, Tensor], transformer: str) -> int:
     return sum(name.startswith(f"{transformer}.blocks.") and name.endswith(".qkv.weight") for name in weights)
 
 
-def _task(weights: dict[str, Tensor]) -> tuple[str, Schema]:
-    """The format stores no class names, so the number of outputs tells the data set."""
+def _reset_broken_statistics(weights: dict[str, Tensor]) -> None:
+    """fp16 training can leave NaN in BatchNorm's running statistics. The authors' loader resets them too."""
+    layers = {name.rpartition(".")[0] for name in weights if ".running_" in name and not weights[name].isfinite().all()}
+    for layer in sorted(layers):
+        weights[f"{layer}.running_mean"].zero_()
+        weights[f"{layer}.running_var"].fill_(1)
+        notice(f"The statistics of {layer} are not finite, and are reset. Fine-tune this model before relying on it.")
+
+
+def _task(weights: dict[str, Tensor], content: dict[str, Any], is_released: bool) -> tuple[str, Schema]:
     if "head.combine.weight" in weights:
         return "segmentation", catalog.schema("shapenetpart")
     if "mask_token" in weights:
         return "point2vec", Schema(up="y")
+    # The format stores no class names, but it may store the folder of the training data.
     outputs = len(weights.get("head.8.bias", ()))
-    benchmark = {40: "modelnet40", 15: "scanobjectnn-pb_t50_rs", 55: "shapenet55"}.get(outputs)
-    return "classification", catalog.schema(benchmark) if benchmark else Schema([*map(str, range(outputs))], up="y")
+    folder = str(content.get("datamodule_hyper_parameters", {}).get("data_dir", "")).lower()
+    benchmark = _BENCHMARKS.get(outputs)
+    if benchmark and not is_released and not folder:
+        notice(f"The checkpoint names neither classes nor data. Its {outputs} outputs are taken to be {benchmark}'s.")
+    if benchmark and (is_released or not folder or re.split(r"[\d-]", benchmark)[0] in folder):
+        return "classification", catalog.schema(benchmark)
+    return "classification", Schema([*map(str, range(outputs))], up="y")

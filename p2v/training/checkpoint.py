@@ -79,7 +79,7 @@ class Checkpoint:
             temporary.write_bytes(serialized.getbuffer())
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Path, is_released: bool = False) -> "Checkpoint":
         """A checkpoint of p2v's or in the authors' format. No pickled code runs."""
         with path.open("rb") as file:
             try:
@@ -94,7 +94,7 @@ class Checkpoint:
                 settings = Settings().replace(content.pop("settings"))
             return cls(settings, Schema(**content.pop("schema")), **content)
         with blaming(path):
-            checkpoint = cls(*authors.convert(content), lineage=[])
+            checkpoint = cls(*authors.convert(content, is_released), lineage=[])
             checkpoint.task()
         return checkpoint
 

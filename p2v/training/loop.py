@@ -5,10 +5,10 @@ import time
 from typing import Any
 
 from p2v import distributed
-from p2v.acceleration import uncompiled
 from p2v.data.batches import Feeder
 from p2v.data.splits import Splits
 from p2v.errors import P2VError, Stopped
+from p2v.fast.compiling import uncompiled
 from p2v.hardware import Hardware
 from p2v.progress import notice, track
 from p2v.tasks.task import Metrics, Task
@@ -23,11 +23,12 @@ SAVING_SHARE = 0.01  # of the time, at most
 
 class Trainer:
     def __init__(self, task: Task, data: Splits, run: Run, hardware: Hardware, lineage: list[Any]) -> None:
-        self.task, self.data, self.run, self.hardware, self.lineage = task, data, run, hardware, lineage
+        self.data, self.run, self.hardware, self.lineage = data, run, hardware, lineage
         self.feeder = Feeder(data.train, task.settings, hardware.device)
         self.per_epoch = self.feeder.steps_per_epoch
         self.total = task.settings.train.epochs * self.per_epoch
         self.step = Step(task, hardware, self.per_epoch)
+        self.task = self.step.task
         self.done, self.seconds = 0, 0.0
         self.history: list[Metrics] = []
         self.best: dict[str, Any] | None = None  # the epoch that validation prefers, with its weights
@@ -104,7 +105,7 @@ class Trainer:
             )
         counters["loss_sum"].zero_()
         counters["good_steps"].zero_()
-        rate = self.step.rate.item()
+        rate = self.step.optimizer.rate.item()
         self._record({"loss": loss if math.isfinite(loss) else None, "learning_rate": rate, "skipped": skipped})
         return self._status(loss)
 
@@ -138,8 +139,7 @@ class Trainer:
         return bool(self.history) and self.history[-1]["step"] == self.done and "loss" not in self.history[-1]
 
     def save(self, resumable: bool) -> None:
-        if not self.writes:
-            return
+        """Every process moves its next save on: one that is overdue waits for the card after each step."""
         started, training = time.monotonic(), None
         if resumable:
             training = {"step": self.done, "seconds": self.seconds, "history": self.history, "best": self.best}
@@ -147,7 +147,8 @@ class Trainer:
             if self.done == self.total:  # two thirds of the file, and of no more use
                 training["optimizers"] = []
         task = self.task
-        Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(self.run.checkpoint)
+        if self.writes:
+            Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(self.run.checkpoint)
         pause = max(task.settings.machine.save_seconds, (time.monotonic() - started) / SAVING_SHARE)
         self.next_save = time.monotonic() + (pause if task.settings.machine.save_seconds else 0)
 

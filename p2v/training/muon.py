@@ -14,8 +14,7 @@ class Muon(torch.optim.Optimizer):
     bf16, which most CPUs only emulate. This one stacks the matrices of each shape.
     """
 
-    found_inf: Tensor
-    grad_scale: Tensor | None = None
+    found_inf: Tensor | float = 0.0  # 1 skips a step, as in fused AdamW
 
     def __init__(self, matrices: Iterable[Tensor], lr: Tensor, weight_decay: float, dtype: torch.dtype) -> None:
         by_shape: dict[torch.Size, list[Tensor]] = {}
@@ -37,8 +36,6 @@ class Muon(torch.optim.Optimizer):
             momenta = [self.state[matrix]["momentum"] for matrix in matrices]
             good = 1 - self.found_inf
             gradients = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
-            if self.grad_scale is not None:
-                gradients /= self.grad_scale
             momentum = torch.stack(momenta).lerp_(gradients, 0.05 * good)
             torch._foreach_copy_(momenta, momentum.unbind())
             update = orthogonalized(gradients.lerp_(momentum, 0.95), self.dtype)

@@ -1,35 +1,27 @@
-"""p2v beside the plain baseline: a process each, for honest peak memory, taking steps in turn."""
+"""`make bench`: p2v beside plain.py. Each has a process, for honest peak memory, and they take steps in turn."""
 
-import logging
-import multiprocessing
+import argparse
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from p2v.benchmarks.jobs import Job
+from p2v.cli import display
 from p2v.errors import P2VError, require
+from p2v.experiments.timing import RECIPES, Job
 from p2v.hardware import Hardware, keep_freed_memory
 from p2v.progress import track
 from p2v.settings import Model
+from p2v.tables import Table
 
 _workload: Callable[[], object]
 
 
-def _settle_in(job: Job) -> None:
-    """A new process knows neither the card nor where notices go, and a fallback must not go unseen."""
-    logging.getLogger("p2v").addHandler(logging.StreamHandler())
-    logging.getLogger("p2v").setLevel(logging.INFO)
-    Hardware.choose(str(job.hardware.device))
-
-
 def _start(job: Job, plain: bool) -> None:
     global _workload
-    _settle_in(job)
     if plain:
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # torch-fps builds with ninja
         _workload = _baseline(job)
@@ -39,7 +31,7 @@ def _start(job: Job, plain: bool) -> None:
 
 
 def _baseline(job: Job) -> Callable[[], object]:
-    from p2v.benchmarks import plain
+    import plain
 
     device = job.hardware.device.type
     if job.name == "fps":
@@ -52,7 +44,7 @@ def _baseline(job: Job) -> Callable[[], object]:
 
 def _resized_pretraining(job: Job) -> Callable[[], object]:
     """The baseline's layers at a recipe's sizes, on clouds that need no resampling."""
-    from p2v.benchmarks import plain
+    import plain
 
     settings, size, device = job.settings, job.settings.model, job.hardware.device
     student, decoder = (
@@ -80,25 +72,12 @@ def _step(job: Job) -> float:
     return job.seconds(_workload)
 
 
-def _measure(job: Job, steps: int) -> dict[str, Any]:
-    _settle_in(job)
-    keep_freed_memory()
-    return job.measure(steps)
-
-
-def alone(job: Job, steps: int) -> dict[str, Any]:
-    """In a process of its own, whose peak memory owes nothing to earlier jobs."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process, track(job.name, None, ""):
-        return process.submit(_measure, job, steps).result()
-
-
-def side_by_side(job: Job, steps: int) -> dict[str, Any]:
+def side_by_side(job: Job, steps: int) -> list[str]:
     require("torch_fps", "bench", "The baseline")
     if job.hardware.precision == "fp16" or (job.settings.model.dim != Model().dim and job.name != "pretrain"):
         raise P2VError("The baseline runs in fp32 or bf16, and at other sizes than the paper's only for pretrain.")
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as ours, ProcessPoolExecutor(1, context) as theirs:
-        seconds: dict[ProcessPoolExecutor, list[float]] = {ours: [], theirs: []}
+    with job.process() as ours, job.process() as theirs:
+        seconds: dict[Any, list[float]] = {ours: [], theirs: []}
         with track(job.name, job.warm_up_steps + steps, "steps") as advance:
             for started in [side.submit(_start, job, side is theirs) for side in seconds]:
                 started.result()
@@ -107,4 +86,27 @@ def side_by_side(job: Job, steps: int) -> dict[str, Any]:
                     times.append(side.submit(_step, job).result())
                 advance(1, "")
         fast, plain = (job.figures(times, side.submit(job.peak_memory).result()) for side, times in seconds.items())
-    return {**fast, "baseline": plain, "speedup": fast["clouds_per_second"] / plain["clouds_per_second"]}
+    rates = [side["clouds_per_second"] for side in (fast, plain)]
+    memory = " / ".join(f"{side['peak_memory_bytes'] / 1e6:,.0f}" for side in (fast, plain))
+    return [job.name, str(job.batch_size), "{:,.1f} / {:,.1f}".format(*rates), memory, f"{rates[0] / rates[1]:.2f}x"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", choices=[*RECIPES, "all"], default="all")
+    for option, kind in (("steps", int), ("batch-size", int), ("recipe", str), ("device", str), ("precision", str)):
+        parser.add_argument(f"--{option}", type=kind)
+    args = parser.parse_args()
+    with display.attached():
+        hardware = Hardware.choose(args.device, args.precision)
+        names = RECIPES if args.job == "all" else [args.job]
+        jobs = [Job.named(name, hardware, args.recipe, {}, args.batch_size) for name in names]
+        rows = [side_by_side(job, args.steps or (30 if hardware.cuda else 5)) for job in jobs]
+    display.show(Table(f"p2v / plain on {hardware}", ["Job", "Batch", "Clouds/s", "Peak MB", "Speed-up"], rows))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except P2VError as error:
+        sys.exit(str(error))

@@ -1,22 +1,26 @@
 """The timed jobs: real steps, from stored clouds to updated weights, on random points."""
 
 import itertools
+import logging
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from p2v import tasks
+from p2v import recipe, tasks
 from p2v.data import catalog
 from p2v.data.batches import steps_per_epoch, to_device
 from p2v.data.store import Schema
+from p2v.errors import P2VError
 from p2v.geometry.points import unit_sphere
 from p2v.geometry.sampling import farthest_points, random_start
-from p2v.hardware import Hardware
+from p2v.hardware import Hardware, keep_freed_memory
 from p2v.inference.model import Model
 from p2v.progress import track
 from p2v.settings import Settings
@@ -39,6 +43,16 @@ class Job:
     settings: Settings
     batch_size: int
     hardware: Hardware
+
+    @classmethod
+    def named(
+        cls, name: str, hardware: Hardware, recipe_name: str | None, changes: dict[str, Any], batch_size: int | None
+    ) -> "Job":
+        settings = recipe.override(recipe.load(recipe_name or recipe.SHIPPED / f"{RECIPES[name]}.toml"), changes)
+        if name == "predict" and settings.task != "classification":
+            raise P2VError("The predict job needs a classification recipe.")
+        size = batch_size or min(settings.train.batch_size, 512 if hardware.cuda else 32)
+        return cls(name, settings, size, hardware)
 
     @property
     def stored_points(self) -> int:
@@ -110,3 +124,18 @@ class Job:
                 seconds.append(self.seconds(workload))
                 advance(1, "")
         return self.figures(seconds, self.peak_memory())
+
+    def measure_apart(self, steps: int) -> dict[str, Any]:
+        """In a process of its own, whose peak memory owes nothing to earlier jobs."""
+        with self.process() as process, track(self.name, None, ""):
+            process.submit(keep_freed_memory)
+            return process.submit(self.measure, steps).result()
+
+    def process(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), self._settle_in)
+
+    def _settle_in(self) -> None:
+        """A new process knows neither the card nor where notices go, and a fallback must not go unseen."""
+        logging.getLogger("p2v").addHandler(logging.StreamHandler())
+        logging.getLogger("p2v").setLevel(logging.INFO)
+        Hardware.choose(str(self.hardware.device))

@@ -1,4 +1,4 @@
-"""BatchNorm over rows, with statistics that span all processes."""
+"""BatchNorm whose statistics span all processes. Unlike SyncBatchNorm, it runs on a CPU and can be folded."""
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,14 @@ def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     return mean, distributed.mean((rows - mean).square().mean(0))
 
 
-class BatchNorm(nn.BatchNorm1d):
+class GlobalBatchNorm(nn.BatchNorm1d):
     running_mean: Tensor
     running_var: Tensor
+    momentum: float
+    num_batches_tracked: Tensor
 
     def forward(self, rows: Tensor) -> Tensor:
-        if not self.training or distributed.size() == 1:
+        if not self.training or distributed.size() == 1 or rows.ndim != 2:
             return super().forward(rows)
         scale, shift = self.folded(moments(widened(rows)), len(rows))
         return torch.addcmul(shift, rows, scale).to(rows.dtype)
@@ -29,7 +31,8 @@ class BatchNorm(nn.BatchNorm1d):
         if statistics:
             rows *= distributed.size()
             with torch.no_grad():
-                self.running_mean.lerp_(mean, 0.1)
-                self.running_var.lerp_(variance * (rows / (rows - 1)), 0.1)
+                self.num_batches_tracked.add_(1)
+                self.running_mean.lerp_(mean, self.momentum)
+                self.running_var.lerp_(variance * (rows / (rows - 1)), self.momentum)
         scale = self.weight * (variance + self.eps).rsqrt()
         return scale, self.bias - mean * scale

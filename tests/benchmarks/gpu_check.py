@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
+from p2v.cards import cuda_problem
+
 BUDGET_SECONDS = 570
-BENCH = ["-m", "p2v", "bench", "--baseline", "--format", "markdown"]
+BENCH = [str(Path(__file__).with_name("compare.py"))]
 JOBS = ("pretrain", "fps", "predict", "modelnet40", "shapenetpart", "scanobjectnn")
 
 
@@ -21,13 +23,13 @@ def _start(words: list[str]) -> "subprocess.Popen[str]":
 
 
 def main(report: Path) -> int:
-    if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no CUDA card here, so there is nothing to check.")
+    if (problem := cuda_problem(0)) is not None:
+        sys.exit(problem or f"torch {torch.__version__} sees no CUDA card here, so there is nothing to check.")
     deadline, failed = time.monotonic() + BUDGET_SECONDS, False
     report.write_text(f"# {torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     # Compiling dominates, and needs cores and not the card. One step of every job, all at once,
     # fills the compiler's cache for the timed runs, which then have the card to themselves.
-    checks = {"CUDA tests": ["-m", "pytest", "-q", "tests/test_on_cuda.py"]}
+    checks = {"CUDA tests": ["-m", "pytest", "-q", "--cuda", "tests/test_on_cuda.py"]}
     warm_ups = {f"warm-up {job}": ["-m", "p2v", "bench", job, "--steps", "1"] for job in JOBS}
     roomy = torch.cuda.mem_get_info()[0] > 30e9 and (os.cpu_count() or 1) >= 8
     for group in [checks | warm_ups if roomy else checks, *({job: [*BENCH, job]} for job in JOBS)]:

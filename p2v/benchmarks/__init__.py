@@ -1,1 +1,0 @@
-"""Timing p2v, alone or beside plain PyTorch."""
