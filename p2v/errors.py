@@ -7,7 +7,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -25,6 +26,14 @@ class Stopped(KeyboardInterrupt):
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except P2VError as error:
+        raise P2VError(f"{source}: {error}") from None
 
 
 def first_line(error: BaseException) -> str:
@@ -63,10 +72,12 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        from importlib import metadata
+        raise MissingExtra(f"{purpose} needs the '{extra}' extra. Install it with:\n  {extra_command(extra)}") from None
 
-        # Name the packages themselves: that works however p2v was installed.
-        needs = [need.partition(";") for need in metadata.requires("point2vec") or []]
-        packages = [name.strip() for name, _, marker in needs if marker.rstrip("'\"").endswith(extra)]
-        command = pip_install(*packages)
-        raise MissingExtra(f"{purpose} needs the '{extra}' extra. Install it with:\n  {command}") from None
+
+def extra_command(extra: str) -> str:
+    """It names the packages themselves, which works however p2v was installed."""
+    from importlib import metadata
+
+    needs = [need.partition(";") for need in metadata.requires("point2vec") or []]
+    return pip_install(*(name.strip() for name, _, marker in needs if marker.rstrip("'\"").endswith(extra)))

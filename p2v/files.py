@@ -13,7 +13,7 @@ from typing import Any
 from p2v.errors import P2VError
 from p2v.progress import notice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_version(found: int, path: Path) -> None:
@@ -22,10 +22,13 @@ def check_version(found: int, path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which replaces `path` once it is whole and on disk."""
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """A temporary name to write to, which replaces `path` once it is whole and on disk.
+
+    Writers that hold no lock each name themselves. Otherwise the next writer takes over what a crash left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
+    temporary = path.with_name(f".{digest([path.name, writer])}.tmp")
     try:
         yield temporary
         with temporary.open("rb+") as file:

@@ -1,23 +1,25 @@
 """Recipes: TOML files of settings, each extending one parent."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from p2v.errors import P2VError, nearest
-from p2v.settings import FIELDS, Settings, flatten
+from p2v.errors import P2VError, blaming, nearest
+from p2v.settings import FIELDS, Settings, checked, flatten
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+COMMAND_LINE = "command line"
 MAX_NESTING = 32
 MAX_BYTES = 1 << 20
 
 
 def shipped_names() -> list[str]:
-    return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in SHIPPED.rglob("*.toml"))
+    paths = (path for path in SHIPPED.rglob("*.toml") if path.parent.name != "overlays")
+    return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in paths)
 
 
 def find(name: str, beside: Path | None = None) -> Path:
@@ -45,14 +47,6 @@ def name_of(path: Path) -> str:
     return path.stem
 
 
-@contextmanager
-def blaming(source: object) -> Iterator[None]:
-    try:
-        yield
-    except P2VError as error:
-        raise P2VError(f"{source}: {error}") from None
-
-
 def read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise P2VError(f"{path} is larger than the 1 MB that a recipe may be.")
@@ -62,7 +56,54 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise P2VError(f"{path} is not valid TOML in UTF-8: {error}") from None
 
 
-def load(name: str | Path, children: tuple[Path, ...] = ()) -> Settings:
+@dataclass(frozen=True)
+class Layer:
+    """Some settings, and who gave them."""
+
+    source: str
+    changes: dict[str, Any]
+    epochs: int | None = None  # --epochs
+    is_recipe: bool = False
+
+    def applied_to(self, settings: Settings, steps_per_epoch: int | None) -> Settings:
+        """A new length scales the schedule that is inherited. Lengths that this layer gives mean what they say."""
+        changes = dict(self.changes)
+        if "train.learning_rate" in changes:  # a rate wins over an inherited one for starting from scratch
+            changes.setdefault("train.scratch_learning_rate", 0.0)
+        steps, epochs = changes.get("train.steps"), changes.get("train.epochs")
+        if self.epochs is not None:
+            settings = settings.resized(self.epochs)
+        if epochs and settings.train.steps:  # the inherited epochs were never a length of their own
+            settings = settings.resized(epochs)
+        if not steps or not steps_per_epoch:
+            return settings.replace(changes)
+        fitting = max(1, round(steps / steps_per_epoch))
+        if epochs:  # a schedule of its own, to be fitted to the steps
+            return settings.replace(changes).resized(fitting).replace({"train.steps": steps})
+        return settings.resized(fitting).replace(changes)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Layers of settings, of which the last wins."""
+
+    name: str
+    layers: tuple[Layer, ...]
+
+    def changed(self, changes: dict[str, Any], source: str = COMMAND_LINE, epochs: int | None = None) -> "Recipe":
+        with blaming(source):
+            Settings().replace(changes).resized(1 if epochs is None else epochs)
+        return Recipe(self.name, (*self.layers, Layer(source, changes, epochs)))
+
+    def settings(self, steps_per_epoch: int | None = None) -> Settings:
+        """Without the size of an epoch, a length in steps is left as it is."""
+        settings = Settings()
+        for layer in self.layers:
+            settings = layer.applied_to(settings, steps_per_epoch)
+        return settings
+
+
+def load(name: str | Path, children: tuple[Path, ...] = ()) -> Recipe:
     path = find(str(name), children[-1] if children else None)
     if path in children or len(children) >= MAX_NESTING:
         raise P2VError(f"{path}: `extends` runs in a circle, or deeper than {MAX_NESTING} recipes.")
@@ -77,18 +118,15 @@ def load(name: str | Path, children: tuple[Path, ...] = ()) -> Settings:
     parent = table.pop("extends", None)
     if parent == "" or not isinstance(parent, str | None):
         raise P2VError(f'{path}: `extends` names one recipe, as in extends = "point2vec".')
-    settings = load(parent, (*children, path)) if parent else Settings()
+    inherited = load(parent, (*children, path)).layers if parent else ()
     with blaming(path):
-        settings = apply(settings, dict(flatten(table)))
-        return settings if children else settings.validate()
+        changes = {key: checked(key, value) for key, value in flatten(table)}
+    return Recipe(name_of(path), (*inherited, Layer(str(path), changes, is_recipe=True)))
 
 
-def apply(settings: Settings, changes: dict[str, Any]) -> Settings:
-    if "train.epochs" in changes:  # an explicit length wins over an inherited step budget
-        changes = {"train.steps": 0, **changes}
-    if "train.learning_rate" in changes:  # and an explicit rate over an inherited one for starting from scratch
-        changes = {"train.scratch_learning_rate": 0.0, **changes}
-    return settings.replace(changes)
+def shipped(name: str) -> Recipe:
+    """Never a file of the user's that has the same name."""
+    return load(SHIPPED / f"{name}.toml")
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -104,9 +142,3 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             changes[key] = text
     return changes
-
-
-def override(settings: Settings, changes: dict[str, Any], epochs: int | None = None) -> Settings:
-    """Command-line changes. Lengths given in `changes` are taken as they are, not scaled by `epochs`."""
-    with blaming("command line"):
-        return apply(settings if epochs is None else settings.resized(epochs), changes).validate()

@@ -1,10 +1,8 @@
 """Every setting with its type and range. The defaults are those of the paper's pre-training."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from p2v.errors import P2VError, nearest
@@ -83,7 +81,7 @@ class Head:
 @dataclass(frozen=True)
 class Train:
     epochs: int = within(800, 1)
-    steps: int = within(0, 0)  # if set, the epochs are resized to about this many steps
+    steps: int = within(0, 0)  # if set, the epochs follow from the size of the data
     batch_size: int = within(512, 2)
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = within(1e-3, 1e-9, 1)
@@ -113,7 +111,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Settings:
-    task: str = "point2vec"  # a module in p2v/tasks
+    task: str = "point2vec"  # a key of TASKS in p2v/tasks
     seed: int = within(0, 0, 2**32 - 1)
     data: Data = Data()
     augment: Augment = Augment()
@@ -127,10 +125,6 @@ class Settings:
     machine: Machine = Machine()
 
     @property
-    def supervised(self) -> bool:
-        return self.task in ("classification", "segmentation")
-
-    @property
     def masked_patches(self) -> int:
         return int(self.mask.ratio * self.model.patches)
 
@@ -138,7 +132,7 @@ class Settings:
         return dict(flatten(dataclasses.asdict(self)))
 
     def replace(self, changes: Mapping[str, Any]) -> "Settings":
-        """A copy with dotted keys changed. Each value is checked alone; `validate` checks them together."""
+        """A copy with dotted keys changed. Each value is checked alone; `conflicts` checks them together."""
         result: Any = self
         for key, value in changes.items():
             value = checked(key, value)
@@ -154,45 +148,24 @@ class Settings:
         lengths = {key: value * factor for key, value in flat.items() if key.endswith("_epochs")}
         return self.replace({**lengths, "train.epochs": epochs, "train.steps": 0})
 
-    def validate(self) -> "Settings":
-        for key, problem in self._conflicts():
-            raise P2VError(f"{key}={self.flat()[key]} {problem}.")
-        return self
-
-    def _conflicts(self) -> Iterator[tuple[str, str]]:
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Settings that do not go together in any task, each with its problem."""
         flat = self.flat()
-        if self.task not in task_names():
-            yield "task", f"must be one of {', '.join(task_names())}"
         limits = [
             ("model.patches", "data.points"),
             ("model.patch_size", "data.points"),
             ("augment.scale_min", "augment.scale_max"),
         ]
-        if self.task == "point2vec":
-            limits.append(("teacher.target_layers", "model.depth"))
         for key, limit in limits:
             if flat[key] > flat[limit]:
                 yield key, f"must not exceed {limit}={flat[limit]}"
         for key in ("train.warmup_epochs", "train.frozen_epochs"):
-            if flat[key] > self.train.epochs * (1 + 1e-9):
+            if not self.train.steps and flat[key] > self.train.epochs * (1 + 1e-9):
                 yield key, f"exceeds train.epochs={self.train.epochs}. --epochs shortens both together"
         if self.model.dim % self.model.heads:
             yield "model.heads", f"must divide model.dim={self.model.dim}"
         if self.data.way and (self.data.way < 2 or not self.data.labels_per_class):
             yield "data.way", "must be at least 2, with data.labels_per_class set"
-        if self.supervised:
-            return
-        if not 0 < self.masked_patches < self.model.patches:
-            yield "mask.ratio", f"must mask some of the {self.model.patches} patches and leave some visible"
-        if not self.decoder.depth and not (self.mask.shown_to_student and self.task == "point2vec"):
-            yield "decoder.depth", "leaves nothing to predict with. Raise it, or extend data2vec-pc"
-
-
-@functools.cache
-def task_names() -> list[str]:
-    """The modules that define a TASK. Importing them to find out would import torch."""
-    modules = sorted((Path(__file__).parent / "tasks").glob("*.py"))
-    return [module.stem for module in modules if b"\nTASK = " in module.read_bytes()]
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

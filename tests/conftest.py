@@ -52,7 +52,7 @@ def trained(tmp_path_factory, shapes):
     runs = tmp_path_factory.mktemp("runs")
     common = ["--data", shapes, "--up", "y", *TOY]
     p2v("pretrain", "small", "--out", runs / "backbone", "--epochs", 2, *common)
-    start = ["--checkpoint", runs / "backbone", "--epochs", 8]
+    start = ["--checkpoint", runs / "backbone", "--epochs", 8, "--set", "head.width=16"]
     p2v("finetune", "--task", "classification", "--out", runs / "classifier", *start, *common)
     p2v("finetune", "small-segmentation", "--out", runs / "segmenter", *start, *common)
     return runs

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -10,7 +11,10 @@ from typer.testing import CliRunner
 from p2v import recipe, tasks
 from p2v.cli import app
 from p2v.data import generated
-from p2v.data.store import Schema
+from p2v.data.files.listing import list_shapes
+from p2v.data.files.options import FileOptions
+from p2v.data.files.reading import read
+from p2v.data.schema import Schema
 
 ROOT = Path(__file__).parent.parent
 TOY_SETTINGS = {
@@ -21,18 +25,19 @@ TOY_SETTINGS = {
     "model.tokenizer_width": 8,
     "model.patches": 8,
     "model.patch_size": 8,
-    "head.width": 16,
-    "teacher.target_layers": 2,
     "train.batch_size": 8,
 }
 TOY = [word for key, value in TOY_SETTINGS.items() for word in ("--set", f"{key}={value}")]
+TEACHER = ["--set", "teacher.target_layers=2"]  # for the recipes at the paper's size, which average six
 TOY_SCHEMA = Schema(["a", "b", "c"], [0, 1, 2, 5], [[0, 1], [2], [1, 3]], "y")
 EVERY_TASK = ["point2vec", "data2vec-pc", "point2vec-fast", "point-mae", "modelnet40", "shapenetpart"]
 
 
 def toy_settings(name, **changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    return recipe.load(name).replace({**TOY_SETTINGS, **changes})
+    return (
+        recipe.load(name).settings().replace({**TOY_SETTINGS, "head.width": 16, "teacher.target_layers": 2, **changes})
+    )
 
 
 def exact_task(name, **changes):
@@ -87,6 +92,15 @@ def start(*words, **options):
     """Run a command in a process of its own."""
     command = [sys.executable, "-m", "p2v", *map(str, words)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def read_one(path, content=None, **options):
+    """The shape in a file, as every command reads it."""
+    if content is not None:
+        Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
+    (entry,) = list_shapes([Path(path)], None, FileOptions()).entries
+    (shape,) = read(dataclasses.replace(entry, options=FileOptions(**{"points": 512, **options})))
+    return shape
 
 
 def weights(run):

@@ -12,8 +12,7 @@ import torch
 from helpers import TOY, TOY_SCHEMA, p2v, p2v_json, toy_batch, toy_settings, within_memory
 
 from p2v import distributed, tasks
-from p2v.data.prepare import open_data
-from p2v.data.splits import select
+from p2v.data.naming import open_data
 from p2v.hardware import Hardware
 from p2v.training.loop import Trainer
 from p2v.training.run import Run
@@ -89,7 +88,7 @@ def test_one_process_writes_and_each_shape_is_scored_once(shapes, trained, comma
 
 def test_every_process_moves_its_next_save_on(shapes):
     settings = toy_settings("small", machine__save_seconds=100)
-    data = select(open_data(str(shapes)), settings)
+    data = tasks.kind_of(settings).splits(open_data(str(shapes)), settings)
     trainer = Trainer(tasks.build(settings, data.schema), data, Run(Path("run")), Hardware.choose("cpu"), [])
     trainer.writes, trainer.next_save = False, 0
     trainer.save(resumable=True)

@@ -3,6 +3,7 @@
 import copy
 import errno
 import hashlib
+import inspect
 import shutil
 import sys
 import threading
@@ -16,8 +17,8 @@ import pytest
 from helpers import cloud, p2v, refusal, start
 
 import p2v as library
-from p2v.data import catalog, download
-from p2v.data.prepare import ready
+from p2v.data.benchmarks import catalog, download
+from p2v.data.shelf import standing_for
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -30,6 +31,8 @@ class Mirror(BaseHTTPRequestHandler):
         first = int(self.headers.get("Range", "bytes=0-")[6:-1]) if fault != "no-range" else 0
         if fault == "missing" or (fault == "busy" and tries < 3):
             return self.answer(404 if fault == "missing" else 429, b"", {"Retry-After": "0"})
+        if fault == "limited" and tries == 1:
+            return self.answer(429, b"", {"RateLimit": '"resolvers";r=0;t=155'})
         if fault in ("moved", "elsewhere"):
             return self.answer(302, b"", {"Location": "/good" if fault == "moved" else f"{server.other}/good"})
         if fault in ("page", "disguised"):
@@ -91,7 +94,7 @@ def offer(server, *faults, name="modelnet40", hashed=True, base=None, **more):
 def test_a_download_gets_through(server, faults):
     offer(server, *faults.split())
     assert "academic research" in p2v("data", "download", "modelnet40").stderr
-    assert ready("modelnet40")
+    assert standing_for("modelnet40")
     assert [path.read_bytes() for path in Path("prepared/downloads/modelnet40").glob("*.zip*")] == [server.body]
     assert ("Range" in server.requests[-1][1]) == (faults in ("cut", "no-range"))
 
@@ -111,6 +114,13 @@ def test_a_bad_download_is_never_kept_and_the_manual_steps_are_given(server, fau
     message = refusal("data", "download", "modelnet40")
     assert reason in message and "p2v data preprocess PATH" in message
     assert [path.name for path in Path("prepared/downloads/modelnet40").iterdir()] == [".lock"]
+
+
+def test_a_download_waits_as_long_as_hugging_face_asks(server, monkeypatch):
+    offer(server, "limited")
+    waits = []
+    monkeypatch.setattr(download, "time", types.SimpleNamespace(sleep=waits.append))
+    assert "asks to wait 155 s" in p2v("data", "download", "modelnet40").stderr and waits == [155]
 
 
 def test_terms_are_accepted_once(server):
@@ -159,13 +169,23 @@ def test_a_killed_download_resumes(server):
 
 
 def test_drive_goes_through_gdown(server, monkeypatch):
+    signature = inspect.signature(pytest.importorskip("gdown").download)
     offer(server, "uc?id=1", base="https://drive.google.com")
     monkeypatch.setitem(sys.modules, "gdown", None)
     assert "pip install 'gdown" in refusal("data", "download", "modelnet40")
-    stand_in = types.SimpleNamespace(download=lambda url, output, resume: Path(output).write_bytes(server.body))
-    monkeypatch.setitem(sys.modules, "gdown", stand_in)
+    reasons = ["Failed to retrieve file url:\n\n\tToo many users have downloaded this file recently.\n"]
+
+    def stand_in(**options):
+        signature.bind(**options)
+        assert options["timeout"] > 0 < options["retries"]
+        if reasons:
+            raise RuntimeError(reasons.pop())
+        Path(options["output"]).write_bytes(server.body)
+
+    monkeypatch.setitem(sys.modules, "gdown", types.SimpleNamespace(download=stand_in))
+    assert "Too many users have downloaded" in refusal("data", "download", "modelnet40")
     p2v("data", "download", "modelnet40")
-    assert ready("modelnet40")
+    assert standing_for("modelnet40")
 
 
 def test_a_released_model_is_fetched_on_first_use(server, trained):

@@ -1,15 +1,19 @@
 """Against the outputs of the authors' code, and on real files."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import p2v, p2v_json
+from helpers import p2v, p2v_json, refusal
 
 import p2v as library
 from p2v import fast, tasks
-from p2v.data.prepare import prepare
-from p2v.data.reading import Item, Options, holds_shapes, read
+from p2v.data.files.listing import list_shapes, walk
+from p2v.data.files.options import FileOptions
+from p2v.data.files.reading import read
+from p2v.data.naming import declare, open_data
 from p2v.geometry.points import take
 from p2v.tasks.segmentation import shape_iou
 from p2v.training.authors import renamed
@@ -28,7 +32,7 @@ def assert_close(actual, expected, tolerance=2e-4):
 
 @pytest.fixture(params=["plain", "fast"])
 def form(request):
-    """In float32, PyTorch's BatchNorm over so many rows rounds enough to flip a maximum."""
+    """The plain form runs in float64, since in float32 its tokenizer's smallest gradients are off by 1e-3."""
     return fast.rewritten if request.param == "fast" else torch.nn.Module.double
 
 
@@ -69,10 +73,10 @@ def test_classifier_on_the_whole_test_split(shared):
 def test_segmenter(shared, form):
     checkpoint, expected = golden(shared, "segmenter")
     task, points, category = form(checkpoint.task()), expected["points"], expected["category"]
-    encoded = task.encode({"points": points})
-    logits = task.head(encoded.tokens, encoded.centers, points.double(), task.one_hot(category))
+    encoded = task.encoded(task.view({"points": points, "count": None}))
+    logits = task.logits(encoded, points.double(), category)
     assert_close(logits.log_softmax(2), expected["log_probabilities"])
-    predicted = torch.cat(list(task.probabilities(encoded, points, category)), 1).argmax(2)
+    predicted = task.probabilities(encoded, points, category).argmax(2)
     ious = shape_iou(predicted, expected["parts"], predicted >= 0, task.allowed[category])
     assert_close(ious, expected["shape_iou"], 1e-3)
     assert library.load(shared / "golden/segmenter.ckpt").predict(points[0])[0].category in checkpoint.schema.classes
@@ -92,10 +96,9 @@ def test_sparse_clouds(shared, points, least):
 
 
 def test_sample_files_are_read_or_refused_for_a_right_reason(shared):
-    paths = [path for path in (shared / "data/formats").glob("*/*") if holds_shapes(path)]
-    shapes = [shape for path in paths for shape in read(Item(path, path.name), Options(None, 8192))]
-    problems = {shape.name: shape.problem for shape in shapes if shape.problem}
-    assert "before the vertices" in problems.pop("platonic_shelf.ply")
+    entries = list_shapes(walk(shared / "data/formats"), shared / "data/formats", FileOptions()).entries
+    shapes = {entry.path.name: shape for entry in entries for shape in read(entry)}
+    problems = {name: shape.problem for name, shape in shapes.items() if shape.problem}
     assert all("usable points" in problem for problem in problems.values()), problems
     assert set(problems) == {
         "autzen.pts",
@@ -105,13 +108,55 @@ def test_sample_files_are_read_or_refused_for_a_right_reason(shared):
         "diamond.xyz",
         "points_ascii.ply",
     }
-    clouds = {shape.name: shape.cloud for shape in shapes}
-    same = (clouds[f"platonic_shelf_{kind}.ply"].points for kind in ("ascii", "big_endian"))
-    np.testing.assert_allclose(*same, atol=1e-4)
+    first, *others = (shapes[f"platonic_shelf{kind}.ply"].cloud.points for kind in ("", "_ascii", "_big_endian"))
+    np.testing.assert_allclose(others, [first] * 2, atol=1e-4)
+
+
+REFUSED = {
+    "glb-draco": "Draco",
+    "glb-gpu-instancing": "instancing",
+    "kitti-bin": "--columns x,y,z,intensity",
+    "organised-hw3": "organised scan",
+    "thousands-commas": "thousands separators",
+}
+
+
+def test_reported_files_are_read_right_or_refused_for_their_true_cause(shared):
+    folders = sorted(path for path in (shared / "data/reported").iterdir() if path.is_dir())
+    assert len(folders) == 25
+    for folder in folders:
+        (path,) = (path for path in folder.iterdir() if "clean" not in path.name and path.suffix != ".seg")
+        if folder.name in REFUSED:
+            assert REFUSED[folder.name] in refusal("data", "preprocess", path), folder.name
+            continue
+        (points, parts), clean = open_data(str(path)).cloud(0), np.load(folder / "clean.npy")
+        clean = clean - clean.mean(0)
+        distances = torch.cdist(torch.tensor(points * np.linalg.norm(clean, axis=1).max()), torch.tensor(clean))
+        is_mesh, scale = len(clean) == 8000, np.ptp(clean, axis=0).max()
+        assert is_mesh or len(points) == len(clean), folder.name
+        worst = max(distances.amin(0).max(), distances.amin(1).max())
+        assert worst < scale * (0.05 if is_mesh else 1e-3), folder.name
+        if (folder / "clean_labels.txt").exists():
+            expected = np.loadtxt(folder / "clean_labels.txt")
+            if is_mesh:
+                assert (parts == 1).mean() == pytest.approx(expected.mean(), abs=0.02)
+            else:
+                assert (parts.clip(-1) == expected[distances.argmin(1)]).all(), folder.name
+        else:
+            assert parts is None, folder.name
+
+
+def test_modelnet_meshes_give_one_answer_through_every_command(shared):
+    model, meshes = shared / "golden/classifier.ckpt", shared / "data/modelnet10_meshes"
+    answers = p2v_json("predict", model, *meshes.glob("*/test"))
+    correct = sum(answer["label"] == Path(answer["file"]).parts[-3] for answer in answers)
+    assert correct == p2v_json("eval", model, "--data", meshes)["correct"] == 42
+    (alone,) = library.load(model).predict(answers[7]["file"])
+    assert alone.probabilities == pytest.approx(answers[7]["probabilities"], abs=1e-5)
 
 
 def test_real_layouts(shared):
-    found = {store.provenance.layout: store for store in prepare(shared / "data/layouts", {})}
+    found = {store.provenance.layout: store for store in declare(shared / "data/layouts")}
     sizes = {name: {split: len(rows) for split, rows in store.splits.items()} for name, store in found.items()}
     assert sizes == {
         "modelnet40-resampled": {"train": 4, "test": 2},

@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import plyfile
 import pytest
 import torch
-from helpers import TOY, cloud, p2v, p2v_json, refusal, save
+from helpers import TOY, cloud, p2v, p2v_json, read_one, refusal, save
 
 import p2v as library
-from p2v.data.formats import read_ply
-from p2v.data.prepare import open_data
+from p2v.data.naming import open_data
 from p2v.training.checkpoint import Checkpoint
 
 
@@ -38,7 +38,7 @@ def test_flat_and_integer_clouds_work_and_degenerate_ones_are_refused(trained):
     first, second = model.predict([lattice, lattice[::-1] * 0.1])
     assert first.probabilities == pytest.approx(second.probabilities, abs=1e-5)
     assert sum(first.probabilities.values()) == pytest.approx(1)
-    for bad, reason in ((np.ones((99, 3)), "identical"), (lattice[:5], "only 5"), (lattice.T, "transpose")):
+    for bad, reason in ((np.ones((99, 3)), "identical"), (lattice[:5], "only 5"), (lattice[:, :2], "3 or more")):
         with pytest.raises(library.P2VError, match=f"Cloud 1 .*{reason}"):
             model.predict([lattice, bad])
 
@@ -73,24 +73,25 @@ def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
     p2v(*command, "--out", "unknown")
     assert "no stated up axis" in refusal("predict", "unknown", shapes, "--up", "z")
     p2v(*command, "--out", "z-up", "--up", "z")
-    assert "no stated up axis" in refusal("finetune", *command[3:], "small-classification", "--checkpoint", "unknown")
-    other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up"]
-    assert "--up z" in refusal(*other)
+    assert "no stated up axis" in refusal(
+        "finetune", *command[3:], "small-classification", "--checkpoint", "unknown", "--up", "z"
+    )
+    other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up", *TOY]
+    assert "Up axis: z, like the model's" in p2v(*other, "--epochs", 1).stderr
     assert p2v_json("predict", "z-up", shapes / "test") == p2v_json("predict", "z-up", shapes / "test", "--up", "z")
     shutil.copytree(shapes / "test", "new")
     assert "Up axis: z" in p2v("eval", "z-up", "--data", "new").stderr
-    store = open_data("new")
-    x, y, z = store.cloud(0)[0].T
-    assert store.schema.up is None and np.array_equal(store.assuming("z").cloud(0)[0].T, [x, z, -y])
+    assert open_data("new").schema.up is None
+    assert p2v_json("eval", "z-up", "--data", "new") == p2v_json("eval", "z-up", "--data", shapes, "--up", "z")
 
 
 def test_segmentation_labels_every_original_point_in_place(trained):
     points = np.concatenate([cloud(points=9000), [[np.nan] * 3, [90, 0, 0]]]) + np.array([512695, 5648349, 241])
     paths = [save("a/scan.npy", points), save("b/scan.npy", points[::-1])]
     answers = p2v_json("predict", trained / "segmenter", *paths)
-    first, second = (read_ply(Path(answer["output"]), None) for answer in answers)
-    np.testing.assert_array_equal(first.points, points)
-    np.testing.assert_array_equal(first.labels, second.labels[::-1])
+    first, second = (plyfile.PlyData.read(answer["output"])["vertex"] for answer in answers)
+    np.testing.assert_array_equal(np.column_stack([first[axis] for axis in "xyz"]), points)
+    np.testing.assert_array_equal(first["label"], second["label"][::-1])
     assert np.flatnonzero(library.load(trained / "segmenter").predict(points)[0].labels == -1).tolist() == [9000]
     (given,) = library.load(trained / "segmenter").predict(cloud(), category="airplane")
     assert given.category == "airplane" and set(given.labels) <= {4, 8, 9}
@@ -157,6 +158,25 @@ def test_onnx_equals_p2v(trained, name):
             np.testing.assert_allclose(outputs[0], expected, atol=1e-5)
 
 
+def test_onnx_and_python_take_the_options_of_the_command_line(trained):
+    import onnxruntime
+
+    points, model = cloud().astype(np.float32), library.load(trained / "backbone")
+    numbered = np.column_stack([np.arange(200) * 37 % 211, points])
+    p2v("embed", model.name, save("a.npy", numbered), "--out", "a.npz", "--up", "z", "--columns", "id,x,y,z")
+    p2v("export", model.name, "--out", "model.onnx", "--up", "z")
+    (exported,) = onnxruntime.InferenceSession("model.onnx").run(None, {"points": points[None]})
+    in_python = model.embed(numbered, up="z", columns="id,x,y,z")
+    np.testing.assert_allclose([exported, in_python], [np.load("a.npz")["embeddings"]] * 2, atol=1e-4)
+
+
+def test_every_command_names_the_kinds_of_file_that_it_left_out(trained):
+    save("parts/a.npy", cloud())
+    Path("parts/bracket.step").write_text("ISO-10303-21;")
+    for command in (["embed", "--out", "a.npz"], ["predict"], ["plot", "features"]):
+        assert "Files left out: .step (bracket.step)." in p2v(*command, trained / "classifier", "parts").stderr
+
+
 def test_pictures(trained, shapes):
     odd = save("$x_[red]%.npy", np.load(shapes / "test/mug/mug_000.npy"))
     for words, text in (
@@ -166,9 +186,9 @@ def test_pictures(trained, shapes):
         (["parts", trained / "segmenter", shapes / "test"], "truth"),
         (["masking", odd, "--set", "mask.strategy=block"], "visible patches"),
     ):
-        p2v("plot", *words, "--out", "picture.svg")
+        p2v("plot", *words, "--out", "picture.svg", "--force")
         assert text in Path("picture.svg").read_text()
-    assert len(read_ply(odd.with_suffix(".features.ply"), None).points) == 160
+    assert len(read_one(odd.with_suffix(".features.ply")).content.points) == 160
 
 
 def authors_checkpoint(run):
@@ -229,7 +249,7 @@ def test_bad_checkpoints_are_refused_and_run_no_code(trained):
     good = trained / "classifier/checkpoint.pt"
     torch.save({"state_dict": Code()}, "code.pt")
     torch.save(torch.nn.Linear(2, 2).state_dict(), "unrelated.pt")
-    torch.save({**torch.load(good), "format_version": 2}, "newer.pt")
+    torch.save({**torch.load(good), "format_version": 99}, "newer.pt")
     Path("short.pt").write_bytes(good.read_bytes()[:9000])
     for name, reason in (
         ("code", "never runs"),

@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, TOY_SETTINGS, p2v
 
 from p2v import recipe
-from p2v.data import download
+from p2v.data.benchmarks import download
+from p2v.experiments.resolution import task_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -22,7 +23,11 @@ def toy_world(shapes, monkeypatch):
 
     def load(name, children=()):
         loaded = real(name, children)
-        return loaded if children else loaded.replace(TOY_SETTINGS).resized(1)
+        if children:
+            return loaded
+        toy = {**TOY_SETTINGS, "head.width": 16, "teacher.target_layers": 2}
+        used = {key: value for key, value in toy.items() if not key.startswith(task_of(loaded).ignored)}
+        return recipe.Recipe(loaded.name, (*loaded.layers, recipe.Layer("toy", used, epochs=1, is_recipe=True)))
 
     def fetch(name):
         return Path("data")

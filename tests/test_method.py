@@ -5,7 +5,7 @@ import torch
 from helpers import exact_task, toy_batch, toy_settings
 
 from p2v import recipe
-from p2v.data.views import training_view
+from p2v.data.views import view
 from p2v.geometry.points import take
 from p2v.models.backbone import Backbone
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
@@ -41,7 +41,7 @@ def test_masked_patches_do_not_see_each_other_in_the_light_decoder():
 
 
 def test_paper_sizes():
-    settings = recipe.load("point2vec")
+    settings = recipe.load("point2vec").settings()
     assert round(sum(weight.numel() for weight in Backbone(settings.model).parameters()) / 1e4) == 2184
     assert settings.masked_patches == 41
 
@@ -70,7 +70,7 @@ def test_teacher_follows_the_student_on_schedule():
 def test_augmentation_is_per_cloud_and_turns_about_y():
     settings = toy_settings("point2vec", augment__scale_min=1, augment__scale_max=1)
     batch = {"points": torch.randn(1, 64, 3).expand(4, -1, -1)}
-    points = training_view(batch, settings.data, settings.augment)["points"]
+    points = view(batch, settings.data, 8192, settings.augment)["points"]
     torch.testing.assert_close(points[0, :, 1], points[1, :, 1])
     torch.testing.assert_close(points.norm(dim=2).amax(1), torch.ones(4))
     assert not torch.allclose(points[0], points[1])
@@ -80,9 +80,9 @@ def test_random_sampling_keeps_labels_with_points_and_skips_padding():
     settings, batch = toy_settings("shapenetpart"), toy_batch(points=100)
     batch |= {"parts": torch.arange(100).expand(8, -1), "count": torch.full((8,), 70)}
     batch["points"][..., 0] = batch["parts"]
-    view = training_view(batch, settings.data, settings.augment)
-    assert view["parts"].max() < 70
-    assert torch.equal(view["points"][..., 0].argsort(), view["parts"].argsort())
+    seen = view(batch, settings.data, 8192, settings.augment)
+    assert seen["parts"].max() < 70
+    assert torch.equal(seen["points"][..., 0].argsort(), seen["parts"].argsort())
 
 
 def test_chamfer_distance():

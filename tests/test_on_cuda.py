@@ -95,7 +95,7 @@ def test_a_model_outlives_another_that_was_captured(trained):
 
 
 def test_a_batch_too_large_for_the_card_goes_in_passes():
-    settings = recipe.load("point2vec").replace({"machine.compile": False, "machine.capture": False})
+    settings = recipe.load("point2vec").settings().replace({"machine.compile": False, "machine.capture": False})
     step = Step(tasks.build(settings, TOY_SCHEMA), Hardware.choose("cuda"), 1)
     torch.cuda.set_per_process_memory_fraction(min(1, 3e9 / torch.cuda.mem_get_info()[1]))
     try:

@@ -13,17 +13,25 @@ import h5py
 import lookalikes
 import numpy as np
 import pytest
-from helpers import TOY, cloud, p2v, p2v_json, refusal, save, start
+from helpers import TEACHER, TOY, cloud, p2v, p2v_json, refusal, save, start
 
 from p2v import P2VError
-from p2v.data import archives, building, catalog, reading
-from p2v.data.prepare import open_data, prepare, stores
+from p2v.data import keeping, shelf
+from p2v.data.benchmarks import catalog
+from p2v.data.files import archives, reading
+from p2v.data.files.options import FileOptions
+from p2v.data.naming import declare, open_data
+from p2v.data.store import Store
 
 
 def fill(patterns, count=5):
     for offset, pattern in enumerate(patterns):
         for number in range(count):
             save(Path("mine", pattern, f"{number}.npy"), cloud(number=100 * offset + number))
+
+
+def stores():
+    return [Store(path) for path in shelf.declared()]
 
 
 def sizes(store):
@@ -46,6 +54,16 @@ def sizes(store):
         (["train/a", "train/b", "test"], ["a", "b"], {"train": 13, "test": 2}),
         (["a", "b", "."], ["a", "b"], {"train": 13, "test": 2}),
         (["pièce [red]/deep", "=1+1"], ["=1+1", "pièce [red]"], {"train": 8, "test": 2}),
+        (["a/train", "a/eval", "b/train", "b/eval"], ["a", "b"], {"train": 10, "test": 10}),
+        (["train/a", "train/b", "test_set/a"], ["a", "b"], {"train": 10, "test": 5}),
+        (["TrainingData/a", "TrainingData/b", "dev/a", "hold-out/b"], ["a", "b"], {"train": 10, "val": 5, "test": 5}),
+        (["parts_train/a", "parts_train/b", "parts_test/a"], ["a", "b"], {"train": 10, "test": 5}),
+        (["a_train", "a_test", "b_train", "b_test"], ["a", "b"], {"train": 10, "test": 10}),
+        (["valid", "invalid"], ["invalid", "valid"], {"train": 8, "test": 2}),
+        (["train/valid", "train/broken", "valid/valid"], ["broken", "valid"], {"train": 10, "test": 5}),
+        (["valid/train", "valid/test", "broken/train"], ["broken", "valid"], {"train": 10, "test": 5}),
+        (["test_tube", "train_car"], ["test_tube", "train_car"], {"train": 8, "test": 2}),
+        (["train/a", "train/b", "test/a", "unlabelled"], ["a", "b"], {"train": 15, "test": 5}),
     ],
 )
 def test_own_layouts(folders, classes, splits):
@@ -71,7 +89,7 @@ def test_identical_shapes_never_end_up_on_both_sides_of_a_split():
     assert sizes(store) == {"train": 24, "test": 6}
     assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
     save("mine/a/test/again.npy", cloud(number=3))
-    assert "a/test/again.npy is identical to a/3.npy" in p2v("data", "preprocess", "mine").stderr
+    assert "a/test/again.npy is a copy of a/3.npy" in p2v("data", "preprocess", "mine").stderr
     store = open_data("mine")
     assert sizes(store) == {"train": 28, "test": 1}
     assert not set(store.keys[store.splits["train"]]) & set(store.keys[store.splits["test"]])
@@ -81,7 +99,10 @@ def test_the_drawn_split_does_not_depend_on_how_the_data_is_prepared():
     fill(["a", "b"], 10)
     corners = np.array([[0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3.0]])
     np.savez("mine/a/mesh.npz", points=corners, faces=[[0, 1, 2], [0, 1, 3], [0, 2, 3], [1, 2, 3]])
-    keys = [prepare(Path("mine"), given)[0].keys.tolist() for given in ({}, {"up": "z"}, {"up": "x", "points": 64})]
+    keys = [
+        declare(Path("mine"), FileOptions(**given))[0].keys.tolist()
+        for given in ({}, {"up": "z"}, {"up": "x", "points": 64})
+    ]
     assert keys[0] == keys[1] == keys[2] and len(set(keys[0])) == 21
 
 
@@ -142,7 +163,7 @@ def test_a_source_is_prepared_once_and_again_when_it_changes_with_its_options_ke
 
 
 def test_nothing_rotates_about_a_guessed_axis(shapes):
-    command = ["pretrain", "point2vec", "--data", shapes, *TOY, "--epochs", 1]
+    command = ["pretrain", "point2vec", "--data", shapes, *TOY, *TEACHER, "--epochs", 1]
     assert "not rotated" in p2v(*command).stderr
     assert "not rotated" not in p2v(*command, "--up", "z").stderr
 
@@ -181,18 +202,18 @@ def test_a_data_folder_of_the_authors_is_ready_in_one_command():
 def test_own_classes_in_modelnets_layout_are_own_data():
     lookalikes.modelnet40(Path("mine"))
     lookalikes.write("mine/modelnet40_ply_hdf5_2048/shape_names.txt", "nut\nbolt\nwasher\n")
-    (store,) = prepare(Path("mine"), {})
+    (store,) = declare(Path("mine"))
     assert (store.name, store.schema.classes, store.schema.up) == ("mine", ["nut", "bolt", "washer"], None)
 
 
 def test_only_the_published_sizes_count_as_the_benchmark(monkeypatch):
     lookalikes.modelnet40(Path("first"))
-    assert open_data("first").name == "first"  # passing it to --data claims no name
+    assert open_data("first").name == "first" and not stores()  # passing it to --data claims no name
     for key, value in (("sizes", [12, 6]), ("points", 80)):
         monkeypatch.setitem(catalog.entries()["modelnet40"], key, value)
     lookalikes.modelnet40(Path("second"))
     lookalikes.modelnet40(Path("third"), train=11)
-    assert [(s.name, s.schema.benchmark) for f in ("second", "third") for s in prepare(Path(f), {})] == [
+    assert [(s.name, s.schema.benchmark) for f in ("second", "third") for s in declare(Path(f))] == [
         ("modelnet40", "modelnet40"),
         ("third", None),
     ]
@@ -205,7 +226,7 @@ def test_archives_are_recognised_by_content(kind):
     assert "split lists" in refusal("data", "preprocess", "download.bin")
     for name in ("train.txt", "test.txt"):
         shutil.copy(Path("source", name), name)
-    assert sizes(prepare(Path("download.bin"), {})[0]) == {"train": 8, "test": 2}
+    assert sizes(declare(Path("download.bin"))[0]) == {"train": 8, "test": 2}
     assert not any(Path("prepared/partial").iterdir())
 
 
@@ -254,14 +275,14 @@ def many(tmp_path_factory):
 
 def test_killed_preprocessing_goes_on_to_the_same_store(many, monkeypatch):
     process = start("data", "preprocess", many)
-    while not (shards := list(Path("prepared").glob("partial/*/*/0*.json"))) and process.poll() is None:
+    while not (shards := list(Path("prepared").glob("partial/*/shards/*.json"))) and process.poll() is None:
         time.sleep(0.002)
     process.kill()
     process.communicate()  # returns only once the workers are gone too
     assert not stores()
     reads = []
-    monkeypatch.setattr(building, "in_parallel", map)
-    monkeypatch.setattr(building, "read", lambda *args: reads.append(args) or reading.read(*args))
+    monkeypatch.setattr(keeping, "in_parallel", map)
+    monkeypatch.setattr(keeping, "read", lambda *args: reads.append(args) or reading.read(*args))
     resumed = open_data(str(many))
     assert len(reads) <= 1500 - 28 * len(shards)
     monkeypatch.setenv("P2V_DATA", "elsewhere")
@@ -285,3 +306,117 @@ def test_a_damaged_store_is_rebuilt_and_a_newer_one_refused():
     path.write_bytes(path.read_bytes()[:3000])
     assert "damaged" in refusal("pretrain", "small", "--data", "scans")
     assert len(open_data("mine").sizes) == 5
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train/a", "train/b", "blind/a"],
+        ["a/train", "a/later", "b/train", "b/later"],
+        ["train", "valid", "invalid"],
+        ["train/a", "test/a", "extra"],
+    ],
+)
+def test_a_folder_that_could_be_a_class_or_a_split_stops_the_command(folders):
+    fill(folders, 2)
+    assert "Name the splits train, val and test" in refusal("data", "preprocess", "mine")
+
+
+@pytest.mark.parametrize("names", [("parts_train.npz", "parts_test.npz"), ("TrainSet1.npz", "holdout.npz")])
+def test_splits_in_the_names_of_files(names):
+    Path("mine").mkdir()
+    for name, count in zip(names, (9, 4)):
+        np.savez(f"mine/{name}", points=lookalikes.points(count, 50, 3), label=np.arange(count) % 2)
+    assert sizes(open_data("mine")) == {"train": 9, "test": 4}
+
+
+def test_a_class_spelled_two_ways_is_not_scored_as_wrong():
+    fill(["train/chair", "train/lamp", "test/chairs", "test/lamp"], 2)
+    message = refusal("finetune", "small-classification", "--scratch", "--data", "mine")
+    assert "chair only for training, and chairs only for scoring" in message
+
+
+def test_tables_and_other_files_are_left_out_by_name():
+    fill(["a", "b"], 20)
+    random = np.random.default_rng(0)
+    np.savetxt("mine/labels.csv", random.random((90, 3)), delimiter=",")
+    np.savetxt("mine/weights.csv", random.random((40, 3)), delimiter=",")  # a row per shape
+    np.savetxt("mine/sizes.csv", random.random((90, 3)), delimiter=",", header="id,mass,volume", comments="")
+    lookalikes.write("mine/a/bracket.STEP", "ISO-10303-21;")
+    said = p2v("data", "preprocess", "mine").stderr
+    assert "40 shapes" in said and ".step (bracket.STEP)" in said and "labels.csv, sizes.csv and 1 more" in said
+
+
+def test_a_shape_as_a_folder_of_columns():
+    for number in range(3):
+        save(f"mine/train/scene{number}/coord.npy", points := cloud(number=number))
+        save(f"mine/train/scene{number}/normal.npy", points[::-1])
+        save(f"mine/train/scene{number}/segment.npy", (points[:, 1] > 0.5).astype(np.int16))
+    store = open_data("mine")
+    assert (len(store.sizes), store.schema.classes, store.schema.parts) == (3, [], [0, 1])
+
+
+def test_a_labelled_file_without_a_class_gives_its_parts_to_no_class():
+    for name, first in (("a/0", 0), ("b/0", 2), ("loose", 5)):
+        np.savez(
+            save(f"mine/{name}.npy", cloud()).with_suffix(".npz"),
+            xyz=cloud(number=first),
+            label=first + np.arange(200) % 2,
+        )
+        Path(f"mine/{name}.npy").unlink()
+    schema = open_data("mine").schema
+    assert (schema.parts, schema.class_parts) == ([0, 1, 2, 3], [[0, 1], [2, 3]])
+
+
+def test_only_preprocess_changes_a_named_data_set(trained):
+    fill(["chair", "lamp"])
+    p2v("data", "preprocess", "mine", "--name", "lab")
+    before = open_data("lab").provenance
+    for data in ("mine", "lab"):
+        assert "z up" in p2v("eval", trained / "classifier", "--data", data, "--up", "z").stderr
+    assert open_data("lab").provenance == open_data("mine").provenance == before
+    p2v("data", "preprocess", "mine", "--up", "z")
+    assert open_data("lab").schema.up == "z"
+    told, implied = (p2v_json("predict", trained / "classifier", "mine/lamp/0.npy", *up) for up in (["--up", "z"], []))
+    assert told == implied
+
+
+def test_a_name_follows_its_folder_and_only_changed_files_are_read(monkeypatch):
+    fill(["a", "b"])
+    p2v("data", "preprocess", "mine", "--name", "lab")
+    save("mine/a/0.npy", cloud("lamp"))
+    save("mine/b/new.npy", cloud("mug"))
+    Path("mine/b/1.npy").unlink()
+    reads = []
+    with monkeypatch.context() as patch:
+        patch.setattr(keeping, "read", lambda entry: reads.append(entry.name) or reading.read(entry))
+        updated = open_data("lab")
+    assert reads == ["a/0.npy", "b/new.npy"]
+    shutil.copytree("mine", "fresh")
+    assert updated.provenance.fingerprint == open_data("fresh").provenance.fingerprint
+    shutil.rmtree("mine")
+    assert len(open_data("lab").sizes) == 10
+
+
+def test_a_folder_is_never_found_from_another_directory(monkeypatch):
+    fill(["."])
+    p2v("data", "preprocess", "mine")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert "There is no file, folder or data set mine" in refusal("pretrain", "small", "--data", "mine")
+
+
+def test_odd_files_and_names_do_not_stop_the_rest(trained):
+    fill(["a", os.fsdecode(b"caf\xe9")], 3)
+    os.mkfifo("mine/a/pipe.xyz")
+    Path("mine/a/loop.npy").symlink_to("loop.npy")
+    Path("mine/a/up").symlink_to("..")
+    save(f"mine/a/{'n' * 251}.npy", cloud("lamp"))
+    said = p2v("data", "preprocess", "mine", status=3).stderr
+    assert "pipe.xyz is a pipe" in said and "loop.npy cannot be opened" in said
+    scores = p2v_json("finetune", "small-classification", "--scratch", "--data", "mine", *TOY, "--epochs", 1)
+    assert list(scores["per_class"]) == ["a", "caf\\xe9"]
+    answers = p2v_json("predict", trained / "segmenter", "mine", status=3)
+    assert sum(Path(answer.get("output", "?")).exists() for answer in answers) == 7
+    for path in ("mine/a/pipe.xyz", "mine/a/loop.npy"):
+        assert path in refusal("data", "preprocess", path)

@@ -11,6 +11,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import h5py
+import laspy
 import numpy as np
 import pytest
 import typer
@@ -20,11 +22,12 @@ from rich.console import Console
 import p2v as library
 from p2v import recipe, settings
 from p2v.cli import app, display
+from p2v.training.run import Run
 
 LAYERS = [
     ["errors", "progress", "tables"],
     ["files", "settings", "distributed", "cards"],
-    ["recipe", "hardware"],
+    ["recipe", "hardware", "outputs"],
     ["geometry"],
     ["data"],
     ["models"],
@@ -88,9 +91,9 @@ def test_the_wheel_runs_the_demo_without_the_checkout_or_any_extra():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("point2vec-*.whl"))) as wheel:
         wheel.extractall("site")
-    assert len(list(Path("site/p2v/recipes").rglob("*.toml"))) == len(recipe.shipped_names())
+    assert len(list(Path("site/p2v/recipes").rglob("*.toml"))) == len(list(recipe.SHIPPED.rglob("*.toml")))
     assert not [path for path in Path("site").rglob("*.py") if path.stem in ("plain", "compare", "gpu_check")]
-    for extra in ("trimesh", "meshio", "pypcd4", "laspy", "matplotlib", "onnx", "onnxscript", "gdown", "triton"):
+    for extra in ("trimesh", "plyfile", "pypcd4", "laspy", "matplotlib", "onnx", "onnxscript", "gdown", "triton"):
         Path(f"site/{extra}.py").write_text("raise ImportError")
     script = "from p2v import cli; cli.demo.SHAPES_PER_CLASS.update(train=6, test=2); print(cli.__file__); cli.main()"
     command = [sys.executable, "-c", script, "demo", "--set", "train.steps=4"]
@@ -108,6 +111,14 @@ def test_format_version_1_opens_and_resumes():
     assert "old/finished" in p2v("report", "old").stdout
     assert p2v_json("search", "old/collection.npz", "old/shape.npy", "--model", "old/finished")[0]["matches"]
     assert "Resuming" in p2v("pretrain", "old/stopped.toml", "--data", "old/store.h5", "--out", "old/stopped").stderr
+
+
+def test_a_run_of_format_version_1_resumes_though_its_recipe_has_changed():
+    shutil.copytree(STORED / "stopped", "runs/stopped")
+    shutil.copy(STORED / "store.h5", ".")
+    Path("stopped.toml").write_text((STORED / "stopped.toml").read_text().replace("epochs = 4", "epochs = 9"))
+    assert "such as train.epochs=4" in p2v("pretrain", "stopped.toml", "--data", "store.h5").stderr
+    assert Run(Path("runs/stopped")).results()["epoch"] == 4
 
 
 @pytest.mark.parametrize("limit", [20_000, 140_000])  # within preparing, and within a checkpoint
@@ -145,7 +156,19 @@ def test_oversized_input_is_refused_under_a_memory_cap():
         np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": (201 * 10**6, 3)})
         file.truncate(file.tell() + 201 * 10**6 * 6)
     Path("big/huge.ply").write_text("ply\nformat ascii 1.0\nelement vertex 900000000\nend_header\n")
+    with h5py.File("big/hollow.h5", "w") as file:
+        file.create_dataset("points", (170 * 10**6, 3), "f8", chunks=True)
+    header = laspy.LasHeader(point_format=3)
+    scan = laspy.LasData(header)
+    scan.xyz = cloud()
+    scan.write("big/boast.laz")
+    with Path("big/boast.laz").open("rb+") as file:
+        file.seek(107)  # the number of points
+        file.write((199 * 10**6).to_bytes(4, "little"))
     np.save("big/fine.npy", cloud())
     cap = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))}
     process = start("data", "preprocess", "big", env={**os.environ, "OPENBLAS_NUM_THREADS": "1"}, **cap)
-    assert process.communicate()[1].count("the limit is 200,000,000") == 2
+    said = process.communicate()[1]
+    assert (
+        said.count("the limit is 200,000,000") == 2 and "boast.laz is cut short" in said and "hollow.h5 claims" in said
+    )

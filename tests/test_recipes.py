@@ -2,11 +2,11 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import refusal
+from helpers import p2v, p2v_json, refusal
 
 from p2v import P2VError, recipe
 from p2v.experiments import study
-from p2v.experiments.stages import starting_from
+from p2v.experiments.resolution import refuse_ignored, resolve
 from p2v.settings import FIELDS, Settings
 
 BACKBONE = {
@@ -47,15 +47,15 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_recipes_hold_the_papers_values(name):
-    flat = recipe.load(f"recipes/{name}.toml").flat()
+    flat = recipe.load(f"recipes/{name}.toml").settings().flat()
     assert {key: flat[key] for key in EXPECTED[name]} == EXPECTED[name]
 
 
 def test_from_scratch_raises_the_rate_and_freezes_nothing():
-    train = starting_from(recipe.load("modelnet40"), None).train
+    train = resolve(recipe.load("modelnet40"), None).train
     assert (train.learning_rate, train.frozen_epochs) == (1e-3, 0)
     Path("gentle.toml").write_text('extends = "modelnet40"\ntrain.learning_rate = 1e-4')
-    assert starting_from(recipe.load("gentle.toml"), None).train.learning_rate == 1e-4
+    assert resolve(recipe.load("gentle.toml"), None).train.learning_rate == 1e-4
 
 
 @pytest.mark.parametrize("name", recipe.shipped_names())
@@ -65,8 +65,9 @@ def test_every_shipped_file_loads(name):
         loaded = study.load(name)
         assert all(len(row.about.paper) in (0, len(loaded.columns)) for row in loaded.rows)
         assert len(study.shrunk(loaded).rows) == len(loaded.rows)
-    else:
-        assert table.get("row", {}).get("scratch") or isinstance(recipe.load(name), Settings)
+    elif not table.get("row", {}).get("scratch"):
+        refuse_ignored(recipe.load(name))
+        assert resolve(recipe.load(name), None, shapes=9840).train.steps == 0
 
 
 @pytest.mark.parametrize(
@@ -74,9 +75,9 @@ def test_every_shipped_file_loads(name):
     [("table5", None), ("table6", "mask."), ("table8", "teacher.warm"), ("table9", "teacher.target")],
 )
 def test_rows_differ_only_in_what_their_table_studies(name, keys):
-    base, rows = recipe.load("point2vec").flat(), study.load(name).rows
-    assert len({row.settings for row in rows}) == len(rows)
-    changed = {key for row in rows for key, value in row.settings.flat().items() if base[key] != value}
+    base, rows = recipe.load("point2vec").settings().flat(), study.load(name).rows
+    assert len({row.recipe.settings() for row in rows}) == len(rows)
+    changed = {key for row in rows for key, value in row.recipe.settings().flat().items() if base[key] != value}
     assert all(key.startswith(keys or ("mask.shown", "decoder.depth", "train.")) for key in changed)
 
 
@@ -125,14 +126,14 @@ def test_a_wrong_recipe_fails_before_any_work(text, expected):
 def test_nesting_has_a_limit():
     for number in range(40):
         Path(f"r{number}.toml").write_text(f"extends = 'r{number + 1}'" if number < 39 else "seed = 7")
-    assert recipe.load("r20").seed == 7
+    assert recipe.load("r20").settings().seed == 7
     with pytest.raises(P2VError, match="deeper than 32"):
-        recipe.load("r0")
+        recipe.load("r0").settings()
 
 
 def test_a_recipe_may_share_the_name_of_its_shipped_parent_and_come_from_notepad():
     Path("small.toml").write_bytes(b"\xef\xbb\xbfextends = 'small'\r\nseed = 3\r\n")
-    assert (recipe.load("small").seed, recipe.load("small").model.dim) == (3, 128)
+    assert (recipe.load("small").settings().seed, recipe.load("small").settings().model.dim) == (3, 128)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -144,11 +145,64 @@ def test_the_last_word_wins(seed):
         lines = [f"{key} = {value}" for key, value in layer.items()]
         Path(f"l{level}.toml").write_text("\n".join([f"extends = 'l{level - 1}'"] * bool(level) + lines))
         expected |= layer
-    assert recipe.override(recipe.load("l2"), recipe.parse_assignments(lines)).flat() == expected
+    assert recipe.load("l2").changed(recipe.parse_assignments(lines)).settings().flat() == expected
     assert expected.keys() == FIELDS.keys()
 
 
 def test_epochs_scale_the_warm_ups_and_freezing():
-    short = recipe.override(recipe.load("modelnet40"), {}, epochs=15)
+    short = recipe.load("modelnet40").changed({}, epochs=15).settings()
     assert (short.train.warmup_epochs, short.train.frozen_epochs) == (1, 10)
-    assert recipe.override(recipe.load("point2vec"), {}, epochs=8).teacher.warmup_epochs == 2
+    assert recipe.load("point2vec").changed({}, epochs=8).settings().teacher.warmup_epochs == 2
+
+
+@pytest.mark.parametrize(("shapes", "epochs"), [(9840, 15), (320, 460)])
+def test_a_length_that_the_user_gives_means_what_it_says(shapes, epochs):
+    Path("mine.toml").write_text('extends = "small"\ntrain.warmup_epochs = 5')
+    for given in (recipe.load("mine.toml"), recipe.load("small").changed({"train.warmup_epochs": 5})):
+        settings = resolve(given, None, shapes)
+        assert (settings.train.epochs, settings.train.warmup_epochs) == (epochs, 5)
+        assert settings.teacher.warmup_epochs == pytest.approx(epochs / 4)  # inherited, so in proportion
+    assert resolve(
+        recipe.load("small").changed({"train.epochs": 10}), None, shapes
+    ).train.warmup_epochs == pytest.approx(1)
+
+
+def test_a_classifier_is_not_told_apart_by_a_teacher(shapes):
+    command = ["finetune", "small-classification", "--scratch", "--data", shapes, "--dry-run"]
+    (stage,) = p2v_json(*command, "--set", "model.dim=8")
+    assert (stage["settings"]["train.epochs"], stage["settings"]["teacher.warmup_epochs"]) == (500, 200)
+    shown = p2v(*command, "--set", "model.dim=8").stdout
+    assert "teacher" not in shown and "train.warmup_epochs" in shown and "About" in shown
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "key"),
+    [
+        (["pretrain", "point-mae"], "mask.count=2"),
+        (["pretrain", "point-mae"], "mask.shown_to_student=true"),
+        (["pretrain", "point-mae"], "decoder.attends_to=visible"),
+        (["pretrain", "point-mae"], "teacher.tau_start=0.9"),
+        (["pretrain", "small"], "head.width=8"),
+        (["finetune", "small-classification", "--scratch"], "mask.ratio=0.65"),
+        (["finetune", "small-segmentation", "--scratch"], "eval.votes=3"),
+        (["ablate", "table1"], "eval.votes=3"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(words, key):
+    assert f"would ignore {key.partition('=')[0]}" in refusal(*words, "--set", key)
+
+
+def test_another_tasks_sections_may_be_inherited_but_not_half_of_one():
+    Path("fine.toml").write_text('extends = "small"\ntask = "point_mae"')
+    assert "Not prepared" in refusal("pretrain", "fine.toml")
+    Path("wrong.toml").write_text('extends = "small-fast"\ntask = "point_mae"')
+    assert "would ignore mask.count" in refusal("pretrain", "wrong.toml")
+
+
+def test_recipes_and_studies_are_listed():
+    rows = [line.split(maxsplit=2) for line in p2v("recipes").stdout.splitlines()]
+    assert ["point-mae", "point_mae", "Point-MAE on the same backbone, for Figure 6"] in [
+        [*map(str.strip, row)] for row in rows
+    ]
+    assert {row[0] for row in rows if row} >= {"small-classification", *study.PAPER_STUDIES}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    TEACHER,
     TOY,
     TOY_SCHEMA,
     cloud,
@@ -23,15 +24,16 @@ from helpers import (
     weights,
     within_memory,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import p2v as library
 from p2v import recipe, tasks
-from p2v.data.prepare import open_data
-from p2v.data.splits import split
+from p2v.data.naming import open_data
+from p2v.data.splits import Subset
 from p2v.data.store import Store
 from p2v.files import locked
 from p2v.hardware import Hardware
-from p2v.tasks.classification import Classification
+from p2v.tasks.classification import Classifier
 from p2v.training.muon import Muon
 from p2v.training.optimizer import learning_rate
 from p2v.training.run import Run
@@ -60,7 +62,7 @@ def test_a_run_folder_describes_itself_and_is_not_repeated(shapes):
     scores = p2v_json(*pretrain(shapes))
     assert {"probe_accuracy", "untrained_probe_accuracy", "target_rank", "token_spread"} <= scores.keys()
     record = json.loads(Path("runs/small/run.json").read_text())
-    assert (record["format_version"], record["versions"]["torch"]) == (1, torch.__version__)
+    assert (record["format_version"], record["versions"]["torch"]) == (2, torch.__version__)
     assert [row["step"] for row in Run(Path("runs/small")).metrics() if "loss" in row] == list(range(1, 11))
     assert "already finished" in p2v(*pretrain(shapes)).stderr
 
@@ -83,8 +85,8 @@ def test_two_processes_cannot_share_a_run(shapes):
 @pytest.mark.parametrize(
     ("command", "step"),
     [
-        (["pretrain", "point2vec"], 6),
-        (["pretrain", "point2vec-fast"], 6),
+        (["pretrain", "point2vec", *TEACHER], 6),
+        (["pretrain", "point2vec-fast", *TEACHER], 6),
         (["finetune", "--task", "classification"], 4),  # frozen, at the end of an epoch
         (["finetune", "--task", "classification"], 12),  # unfrozen
         (["finetune", "--task", "segmentation"], 14),  # the last step
@@ -98,6 +100,9 @@ def test_a_stopped_run_ends_bit_identical(shapes, trained, monkeypatch, command,
     assert f"Stopped at step {step + 1} of 15" in p2v(*command, "--out", "parts", status=130).stderr
     assert "Resuming" in p2v(*command, "--out", "parts").stderr
     assert same_weights("whole", "parts")
+    curves = EventAccumulator("parts/tensorboard", purge_orphaned_data=False).Reload().Scalars("loss")
+    losses = [(row["step"], pytest.approx(row["loss"])) for row in Run(Path("whole")).metrics() if "loss" in row]
+    assert [(point.step, point.value) for point in curves] == losses
     assert Run(Path("whole")).metrics() == Run(Path("parts")).metrics()
 
 
@@ -123,13 +128,32 @@ def test_a_killed_run_ends_bit_identical(shapes):
     assert Run(Path("whole")).metrics() == run.metrics()
 
 
-def test_changed_data_does_not_resume(monkeypatch):
-    for number in range(6):
+@pytest.mark.parametrize("out", [[], ["--out", "runs/mine"]])
+def test_a_stopped_run_keeps_its_data_and_settings_whatever_changes(monkeypatch, out):
+    for number in range(20):
         save(f"scans/{number}.npy", cloud(number=number))
-    stop_at(monkeypatch, 0)
-    p2v(*pretrain("scans", "--out", "run"), status=130)
+    Path("mine.toml").write_text('extends = "small"')
+    command = pretrain("scans", *out, name="mine.toml")
+    p2v(*command, "--out", "whole")
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        p2v(*command, status=130)
     save("scans/0.npy", cloud("lamp"))
-    assert "the data has changed" in refusal(*pretrain("scans", "--out", "run"))
+    save("scans/added.npy", cloud("mug"))
+    assert len(open_data("scans").sizes) == 21  # another command brings the store up to date
+    Path("mine.toml").write_text('extends = "small"\nmask.ratio = 0.5')
+    said = p2v(*command).stderr
+    assert "Resuming runs/mine" in said and "such as mask.ratio=0.65" in said and "data that it began with" in said
+    assert same_weights("whole", "runs/mine")
+    assert [path.suffix for path in Path("prepared/cache").iterdir()] == [".h5"]  # the old data is let go
+    assert "mask.ratio is 0.65, not 0.5" in refusal(*command, "--out", "runs/mine")
+
+
+def test_another_command_does_not_resume_a_stopped_run(shapes, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_at(patch, 1)
+        p2v(*pretrain(shapes, "--set", "mask.ratio=0.5"), status=130)
+    assert p2v_json(*pretrain(shapes))["runs"] == ["runs/small-2"]
 
 
 @pytest.mark.parametrize("count", [2, 3, 9])
@@ -199,10 +223,10 @@ def test_running_out_of_memory_halves_the_passes_and_a_resumed_run_keeps_them(sh
     command += ["--precision", precision]
     expected = p2v_json(*command, "--out", "told", "--set", "machine.micro_batch=2")
     with monkeypatch.context() as patch:
-        patch.setattr(Classification, "loss", within_memory(Classification.loss, clouds=1))
+        patch.setattr(Classifier, "loss", within_memory(Classifier.loss, clouds=1))
         assert "machine.micro_batch" in refusal(*command, "--out", "hopeless")
     with monkeypatch.context() as patch:
-        patch.setattr(Classification, "loss", within_memory(Classification.loss, clouds=3))
+        patch.setattr(Classifier, "loss", within_memory(Classifier.loss, clouds=3))
         stop_at(patch, 2)
         assert "passes of 2 clouds" in p2v(*command, "--out", "found", status=130).stderr
     assert p2v_json(*command, "--out", "found")["accuracy"] == expected["accuracy"]
@@ -210,9 +234,9 @@ def test_running_out_of_memory_halves_the_passes_and_a_resumed_run_keeps_them(sh
 
 
 def test_scoring_halves_a_batch_that_does_not_fit(shapes, trained):
-    test, task = split(open_data(str(shapes)), "test"), library.load(trained / "classifier").task
-    whole = task.over(test, CPU, task.probabilities)
-    torch.testing.assert_close(task.over(test, CPU, within_memory(task.probabilities, clouds=3)), whole)
+    test, task = Subset.of(open_data(str(shapes)), "test"), library.load(trained / "classifier").task
+    whole = task.scorer.per_shape(test, CPU, task.probabilities)
+    torch.testing.assert_close(task.scorer.per_shape(test, CPU, within_memory(task.probabilities, clouds=3)), whole)
 
 
 def test_point_mae_does_not_decay_vectors():
@@ -245,16 +269,15 @@ def test_validation_chooses_the_epoch_and_its_weights(shapes):
 
 
 def test_scoring_again_reads_nothing_and_sees_the_same_points(shapes, monkeypatch):
-    test, cpu = split(open_data(str(shapes)), "test"), Hardware.choose("cpu", "fp32")
+    test, cpu = Subset.of(open_data(str(shapes)), "test"), Hardware.choose("cpu", "fp32")
     task = tasks.build(toy_settings("modelnet40"), test.store.schema)
-    fresh = task.over(test, cpu, task.probabilities)
-    assert torch.equal(task.over(test, cpu, task.probabilities, "sample"), fresh)
+    fresh = task.eval().scorer.per_shape(test, cpu, task.probabilities)
     monkeypatch.delattr(Store, "cloud")
-    assert torch.equal(task.over(test, cpu, task.probabilities, "sample"), fresh)
+    assert torch.equal(task.scorer.per_shape(test, cpu, task.probabilities), fresh)
 
 
 def test_schedule():
-    train = recipe.load("point2vec").train
+    train = recipe.load("point2vec").settings().train
     rates = [learning_rate(train, epoch) for epoch in (0, 40, 80, 440, 800)]
     assert rates == pytest.approx([1e-6, 5.005e-4, 1e-3, 5.005e-4, 1e-6])
 

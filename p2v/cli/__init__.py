@@ -59,6 +59,7 @@ for training in (demo.demo, train.pretrain, train.finetune, train.fewshot, studi
 app.command("eval")(train.evaluate)
 for using in (use.predict, use.embed, use.search, use.export, bench.bench):
     app.command()(using)
+app.command()(studies.recipes)
 app.add_typer(data.app, name="data")
 app.add_typer(plot.app, name="plot")
 

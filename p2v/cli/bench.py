@@ -6,13 +6,14 @@ from typer import Argument, Option
 
 from p2v.cli import display
 from p2v.cli import options as o
-from p2v.cli.studies import Form
-from p2v.tables import Table
+from p2v.tables import Table, duration
 
 JobName = Literal["pretrain", "modelnet40", "scanobjectnn", "shapenetpart", "predict", "fps", "all"]
 
 
+@o.with_groups
 def bench(
+    machine: o.Machine,
     job: Annotated[
         JobName,
         Argument(metavar="[JOB]", help="pretrain, modelnet40, scanobjectnn, shapenetpart, predict, fps or all."),
@@ -23,9 +24,7 @@ def bench(
     ] = None,
     recipe_name: Annotated[str | None, Option("--recipe", metavar="RECIPE", help="Time another recipe.")] = None,
     assignments: o.Set = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    form: Form = "terminal",
+    form: o.Form = "terminal",
     as_json: o.Json = False,
 ) -> None:
     """Time real steps on this machine.
@@ -33,11 +32,12 @@ def bench(
     Example: p2v bench pretrain --batch-size 64
     """
     from p2v.experiments.timing import RECIPES, Job
+    from p2v.recipe import parse_assignments
 
     results = []
-    with o.machine(device, precision) as hardware:
+    with machine.started() as hardware:
         for name in RECIPES if job == "all" else [job]:
-            timed = Job.named(name, hardware, recipe_name, o.changes(assignments), batch_size)
+            timed = Job.named(name, hardware, recipe_name, parse_assignments(assignments or []), batch_size)
             measure = timed.measure_apart if job == "all" else timed.measure
             results.append(measure(steps or (30 if hardware.cuda else 5)))
     if as_json:
@@ -53,5 +53,5 @@ def _row(result: dict[str, Any]) -> list[str]:
         f"{result['clouds_per_second']:,.1f}",
         f"{result['step_seconds'] * 1000:,.1f}",
         f"{result['peak_memory_bytes'] / 1e6:,.0f}",
-        display.duration(result["recipe_seconds"]) if result["recipe_seconds"] else "",
+        duration(result["recipe_seconds"]) if result["recipe_seconds"] else "",
     ]

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from p2v.cli import display
 from p2v.cli import options as o
+from p2v.data.files.options import FileOptions
 from p2v.errors import P2VError
 from p2v.tables import Table
 
@@ -26,11 +27,10 @@ def list_data() -> None:
 
     Example: p2v data list
     """
-    from p2v.data import catalog
-    from p2v.data.prepare import stores
-    from p2v.data.store import data_home
+    from p2v.data.benchmarks import catalog
+    from p2v.data.home import data_home
 
-    prepared, rows = {store.name: store for store in stores()}, []
+    prepared, rows = {store.path.stem: store for store in _declared()}, []
     for name, entry in catalog.entries().items():
         store = prepared.pop(name, None)
         downloaded = name in catalog.content()["models"] and catalog.model_path(name).exists()
@@ -46,14 +46,22 @@ def list_data() -> None:
         display.show(_stores_table(f"Your data, in {data_home()}", list(prepared.values())))
 
 
+def _declared() -> list["Store"]:
+    from p2v.data import shelf
+    from p2v.data.store import Store
+
+    return [Store(path) for path in shelf.declared()]
+
+
 def _stores_table(title: str, stores: list["Store"]) -> Table:
-    from p2v.data.splits import count
+    from p2v.data.files.listing import readable
 
     rows = []
     for store in stores:
-        shapes = [count(store.splits, side) for side in ("train", "val", "test")]
+        shapes = [store.count(side) for side in ("train", "val", "test")]
         counts = [*shapes, len(store.schema.classes), len(store.schema.parts)]
-        rows.append([store.name, *(f"{number:,}" for number in counts), store.schema.up or "unknown"])
+        name = store.name if store.is_named else readable(store.provenance.source)
+        rows.append([name, *(f"{number:,}" for number in counts), store.schema.up or "unknown"])
     notes = [
         f"Incomplete: {len(store.provenance.skipped):,} of the files of {store.name} could not be read."
         for store in stores
@@ -65,7 +73,7 @@ def _stores_table(title: str, stores: list["Store"]) -> Table:
 def _report(stores: list["Store"]) -> bool:
     """Whether every file was read."""
     for store in stores:
-        o.describe_store(store, most_files=sys.maxsize)
+        display.say("\n".join(store.description(most_files=sys.maxsize)))
     display.show(_stores_table("Ready for --data", stores))
     return not any(store.provenance.skipped for store in stores)
 
@@ -79,9 +87,9 @@ def download(
 
     Example: p2v data download modelnet40 scanobjectnn --accept-terms
     """
-    from p2v.data import catalog
-    from p2v.data.download import fetch
-    from p2v.data.prepare import prepare, stores
+    from p2v.data.benchmarks import catalog
+    from p2v.data.benchmarks.download import fetch
+    from p2v.data.naming import declare
 
     wanted = [entry for name in names for entry in catalog.expand(name)]
     for terms in dict.fromkeys(catalog.entries()[name]["terms"] for name in wanted):
@@ -92,15 +100,15 @@ def download(
             fetch(name)
             display.write(f"{name} is ready. Use its name wherever a model is asked for.\n")
         else:
-            complete = [store for store in stores() if store.name == store.schema.benchmark == name]
-            prepared += complete or prepare(fetch(name), {})
+            complete = [store for store in _declared() if store.name == store.schema.benchmark == name]
+            prepared += complete or declare(fetch(name))
     if prepared and not _report(prepared):
         raise typer.Exit(display.INCOMPLETE)
 
 
 def _agree(name: str, accepted: bool) -> None:
-    from p2v.data import catalog
-    from p2v.data.download import terms_marker
+    from p2v.data.benchmarks import catalog
+    from p2v.data.benchmarks.download import terms_marker
 
     terms, marker = catalog.content()["terms"][name], terms_marker(name)
     if marker.exists():
@@ -117,21 +125,18 @@ def _agree(name: str, accepted: bool) -> None:
 
 
 @app.command()
+@o.with_groups
 def preprocess(
     source: Annotated[Path, Argument(help="A folder, an archive or an HDF5 file. It is never changed.")],
+    files: o.Files,
     name: Annotated[str | None, Option(metavar="NAME", help="What --data will call it.")] = None,
-    up: o.Up = None,
     points: Annotated[int | None, Option(metavar="N", help="Points kept per shape. Default: 8,192.")] = None,
-    labels: Annotated[
-        str | None,
-        Option(metavar="COLUMN", help="The property, column or column number with each point's label."),
-    ] = None,
 ) -> None:
     """Prepare your own files, or a benchmark that you already have.
 
     Example: p2v data preprocess scans/ --up z
     """
-    from p2v.data.prepare import prepare
+    from p2v.data.naming import declare
 
-    if not _report(prepare(source.expanduser(), {"up": up, "points": points, "labels": labels}, name)):
+    if not _report(declare(source.expanduser(), files.options.or_else(FileOptions(points=points)), name)):
         raise typer.Exit(display.INCOMPLETE)

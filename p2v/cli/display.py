@@ -17,7 +17,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from p2v import progress
-from p2v.tables import Table, printable
+from p2v.tables import Table, duration, printable
 
 PLAIN_LINE_SECONDS = 10
 INCOMPLETE = 3  # the exit status when some files could not be read
@@ -57,7 +57,7 @@ def write_json(value: Any) -> None:
 
 
 def show(table: Table, form: str = "terminal") -> None:
-    if form == "csv":
+    if form == "csv":  # nothing but the table may reach stdout
         write(table.csv())
         for note in table.notes:
             say(note)
@@ -79,13 +79,6 @@ def show(table: Table, form: str = "terminal") -> None:
             console.print(Text(printable(note), "dim"))
 
 
-def duration(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
-    if hours >= 48:
-        return f"{hours / 24:.0f} days"
-    return f"{hours:.1f} h" if minutes >= 100 else f"{minutes:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
-
-
 class _Meter:
     def __init__(self, total: float | None, unit: str, done: float) -> None:
         self.total, self.unit, self.done, self.status = total, unit, done, ""
@@ -101,14 +94,14 @@ class _Meter:
         if not self.calls or not self.rate:
             return "starting"
         rate, unit = (self.rate / 1e6, "MB") if self.unit == "bytes" else (self.rate, self.unit)
-        speed = f"{rate:,.{1 if rate < 100 else 0}f} {unit}/s"
+        speed = f"{rate:,.{1 if rate < 100 else 0}f} {unit}/s" if unit else ""
         if not self.total:
             return f"{self.done:,.0f} {self.unit}, {speed}"
         words = [
             f"{self.done / self.total:.0%}",
             self.status,
             speed,
-            f"{duration((self.total - self.done) / self.rate)} left",
+            f"{duration(max(self.total - self.done, 0) / self.rate)} left",
         ]
         return ", ".join(filter(None, words))
 

@@ -1,90 +1,108 @@
 """Options that several commands share, and the set-up that they lead to."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from p2v.cli import display
+from p2v.data.files.options import FileOptions
 
 if TYPE_CHECKING:
-    from p2v.data.store import Store
     from p2v.hardware import Hardware
     from p2v.inference.model import Model
 
+MAX_REPEATS = 1000
+DATA_HELP = "A data set's name, or a folder, archive or HDF5 file."
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a released model's name.")]
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Point clouds, meshes, or folders of them.")]
-Data = Annotated[str | None, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")]
+Data = Annotated[str, Option(metavar="DATA", help=DATA_HELP)]
 Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one under runs/.")]
-Epochs = Annotated[int | None, Option(metavar="N", help="The run's length. Warm-ups and freezing scale with it.")]
-BatchSize = Annotated[int | None, Option(metavar="N", help="Clouds per step, over all processes.")]
-Seed = Annotated[int | None, Option(metavar="N", help="The random seed.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
-Device = Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or cpu. Default: the best present.")]
-Precision = Annotated[str | None, Option(metavar="TYPE", help="fp32, bf16 or fp16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+Force = Annotated[bool, Option("--force", help="Replace an output that this command did not make.")]
+Form = Annotated[
+    Literal["terminal", "markdown", "latex", "csv"],
+    Option("--format", metavar="FORMAT", help="terminal, markdown, latex or csv."),
+]
 
 
-def changes(assignments: list[str] | None, **options: Any) -> dict[str, Any]:
-    """Settings from --set, and from the options that stand for one."""
-    from p2v import recipe
+@dataclass(frozen=True)
+class Files:
+    up: Up = None
+    columns: Annotated[
+        str | None, Option(metavar="NAMES", help="For tables without a header, as in id,x,y,z,label.")
+    ] = None
+    labels: Annotated[
+        str | None, Option(metavar="COLUMN", help="The property, column or column number with each point's part.")
+    ] = None
 
-    keys = {"data": "data.name", "batch_size": "train.batch_size", "seed": "seed"}
-    given = {keys[name]: value for name, value in options.items() if value is not None}
-    return {**recipe.parse_assignments(assignments or []), **given}
-
-
-@contextmanager
-def machine(device: str | None, precision: str | None) -> Iterator["Hardware"]:
-    from p2v import distributed
-    from p2v.hardware import Hardware, keep_freed_memory
-
-    keep_freed_memory()
-    hardware = Hardware.choose(device, precision)
-    with distributed.joined(hardware.device):
-        yield hardware
+    @property
+    def options(self) -> FileOptions:
+        return FileOptions(**vars(self))
 
 
-def open_model(name: str, device: str | None, precision: str | None, up: str | None) -> "Model":
-    from p2v.hardware import keep_freed_memory
-    from p2v.inference.model import load
+@dataclass(frozen=True)
+class Training:
+    data: Annotated[str | None, Option(metavar="DATA", help=DATA_HELP)] = None
+    epochs: Annotated[int | None, Option(metavar="N", help="The length. Warm-ups and freezing scale with it.")] = None
+    batch_size: Annotated[int | None, Option(metavar="N", help="Clouds per step, over all processes.")] = None
+    seed: Annotated[int | None, Option(metavar="N", help="The random seed.")] = None
+    assignments: Set = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be trained and for how long, and stop.")] = False
 
-    keep_freed_memory()
-    model = load(name, device, precision)
-    axis = model.reading_options(up).up
-    if axis is None:
-        display.say("Up axis: unknown. Files are taken to stand like the model's training files.")
-    else:
-        display.say(f"Up axis: {axis}" + ("." if up else ", like the model's training files. Change it with --up."))
-    return model
+    @property
+    def changes(self) -> dict[str, Any]:
+        """Settings from --set, and from the options that stand for one."""
+        from p2v.recipe import parse_assignments
 
-
-def open_store(data: str, wanted: str, up: str | None) -> "Store":
-    from p2v.data.prepare import open_data
-
-    store = open_data(data, wanted, up)
-    describe_store(store, most_files=3)
-    return store
+        options = {"data.name": self.data, "train.batch_size": self.batch_size, "seed": self.seed}
+        given = {key: value for key, value in options.items() if value is not None}
+        return {**parse_assignments(self.assignments or []), **given}
 
 
-def open_test_store(data: str, model_up: str | None, up: str | None) -> "Store":
-    """Files with no stated up axis are taken to stand like the model's training files."""
-    store = open_store(data, "", up)
-    if store.schema.up or not model_up:
-        return store
-    display.say(f"Up axis: {model_up}, like the model's training files. Change it with --up.")
-    return store.assuming(model_up)
+@dataclass(frozen=True)
+class Machine:
+    device: Annotated[str | None, Option(metavar="NAME", help="cuda, cuda:1, mps or cpu. Default: the best.")] = None
+    precision: Annotated[str | None, Option(metavar="TYPE", help="fp32, bf16 or fp16.")] = None
+
+    @contextmanager
+    def started(self, default_precision: str | None = None) -> Iterator["Hardware"]:
+        from p2v import distributed
+        from p2v.hardware import Hardware, keep_freed_memory
+
+        keep_freed_memory()
+        hardware = Hardware.choose(self.device, self.precision or default_precision)
+        with distributed.joined(hardware.device):
+            yield hardware
+
+    def load(self, name: str) -> "Model":
+        from p2v.hardware import keep_freed_memory
+        from p2v.inference.model import load
+
+        keep_freed_memory()
+        return load(name, self.device, self.precision)
 
 
-def describe_store(store: "Store", most_files: int) -> None:
-    for note in store.provenance.notes:
-        display.say(note)
-    skipped = store.provenance.skipped
-    for name, problem in skipped[:most_files]:
-        display.say(f"Skipped: {name} {problem}.", "yellow")
-    if len(skipped) > most_files:
-        display.say(f"Skipped: {len(skipped) - most_files:,} more. `p2v data preprocess` lists them all.", "yellow")
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer knows only single options, so a parameter that is one of the groups above is spread into its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {entry.name: entry.annotation for entry in parameters if dataclasses.is_dataclass(entry.annotation)}
+
+    @functools.wraps(command)
+    def gathering(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+        command(**values)
+
+    single = [entry for entry in parameters if entry.name not in groups]
+    spread = [entry for group in groups.values() for entry in inspect.signature(group).parameters.values()]  # type: ignore[arg-type]
+    gathering.__signature__ = inspect.Signature([*single, *spread])  # type: ignore[attr-defined]
+    gathering.__annotations__ = {entry.name: entry.annotation for entry in (*single, *spread)}
+    return gathering

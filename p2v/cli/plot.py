@@ -9,9 +9,12 @@ from typer import Argument, Option
 from p2v.cli import display
 from p2v.cli import options as o
 from p2v.errors import P2VError
+from p2v.outputs import Output, OutputFolder
+from p2v.plots.canvas import picture, save
 
 if TYPE_CHECKING:
-    from p2v.data.reading import Options, Shape
+    from p2v.data.files.reading import Shape
+    from p2v.inference.inputs import Inputs
 
 app = typer.Typer(no_args_is_help=True, help="Draw results and clouds.\n\nExample: p2v plot curves runs/small")
 
@@ -19,23 +22,18 @@ Picture = Annotated[Path, Option(metavar="FILE", help="A .png, .pdf or .svg file
 Count = Annotated[int, Option(metavar="N", min=1, max=64, help="The most shapes to draw, spread over the files.")]
 
 
-def _save(drawn: Any, out: Path) -> None:
-    from p2v.plots.canvas import save
-
-    save(drawn, out)
-    display.write(f"Wrote {out}.\n")
+def _save(drawn: Any, output: Output) -> None:
+    save(drawn, output)
+    display.write(f"Wrote {output.path}.\n")
 
 
-def _some_shapes(paths: list[Path], options: "Options", count: int) -> list["Shape"]:
-    from p2v.data.reading import read
-    from p2v.inference.inputs import find_items
+def _some_shapes(paths: list[Path], inputs: "Inputs", count: int) -> list["Shape"]:
+    from p2v.data.files.reading import read
+    from p2v.inference.inputs import all_readable
 
-    items = find_items(paths)
-    chosen = dict.fromkeys(items[number * len(items) // count] for number in range(count))
-    shapes = [shape for item in chosen for shape in read(item, options)][:count]
-    for shape in shapes:
-        if shape.problem:
-            raise P2VError(f"{shape.name} {shape.problem}.")
+    entries = inputs.entries(paths)
+    chosen = dict.fromkeys(entries[number * len(entries) // count] for number in range(count))
+    shapes = list(all_readable(inputs.counting([shape for entry in chosen for shape in read(entry)][:count], 0)))
     if not shapes:
         raise P2VError("These files hold no shapes.")
     return shapes
@@ -46,6 +44,7 @@ def curves(
     targets: Annotated[list[str], Argument(metavar="RUN...", help="Runs, folders of runs, or a study.")],
     metric: Annotated[str | None, Option(metavar="NAME", help="Any key of metrics.jsonl.")] = None,
     out: Picture = Path("curves.png"),
+    force: o.Force = False,
 ) -> None:
     """Learning curves, with a band over seeds (Figure 3).
 
@@ -53,13 +52,15 @@ def curves(
     """
     from p2v.plots import results
 
-    _save(results.curves(targets, metric), out)
+    output = picture(out, "curves", targets, force)
+    _save(results.curves(targets, metric), output)
 
 
 @app.command()
 def efficiency(
     study: Annotated[str, Argument(help="A study that has run, with rows that set data.fraction.")] = "figure6",
     out: Picture = Path("efficiency.png"),
+    force: o.Force = False,
 ) -> None:
     """Accuracy against the amount of pre-training data (Figure 6).
 
@@ -67,67 +68,70 @@ def efficiency(
     """
     from p2v.plots import results
 
-    _save(results.efficiency(study), out)
+    output = picture(out, "efficiency", [study], force)
+    _save(results.efficiency(study), output)
 
 
 @app.command()
+@o.with_groups
 def confusion(
     model_name: o.ModelName,
-    data: Annotated[str, Option(metavar="DATA", help="A data set's name, or a folder, archive or HDF5 file.")],
-    up: o.Up = None,
+    data: o.Data,
+    files: o.Files,
+    machine: o.Machine,
     out: Picture = Path("confusion.png"),
-    device: o.Device = None,
-    precision: o.Precision = None,
+    force: o.Force = False,
 ) -> None:
     """A classifier's confusion matrix on a test split (Figure 8).
 
     Example: p2v plot confusion runs/modelnet40 --data modelnet40
     """
-    from p2v.experiments.evaluation import test_shapes
-    from p2v.inference.model import load
+    from p2v.experiments.evaluation import open_for, scored_shapes
     from p2v.plots import results
-    from p2v.tasks.classification import Classification
+    from p2v.tasks.classification import Classifier
 
-    model = load(model_name, device, precision)
-    if not isinstance(model.task, Classification):
+    output, model = picture(out, "confusion", [model_name, data], force), machine.load(model_name)
+    if not isinstance(model.task, Classifier):
         raise P2VError(f"{model_name} is not a classifier. Train one with: p2v finetune --task classification")
-    shapes = test_shapes(model.checkpoint, o.open_test_store(data, model.schema.up, up))
+    shapes = scored_shapes(model, open_for(model, data, files.options))
     predicted = model.task.predicted(shapes, model.hardware)[:, 0].numpy()
-    _save(results.confusion(model.classes, shapes.labels, predicted), out)
+    _save(results.confusion(model.classes, shapes.labels, predicted), output)
 
 
 @app.command()
+@o.with_groups
 def features(
     model_name: o.ModelName,
     paths: o.Paths,
-    up: o.Up = None,
+    files: o.Files,
+    machine: o.Machine,
     count: Count = 8,
     out: Picture = Path("features.png"),
-    device: o.Device = None,
-    precision: o.Precision = None,
+    force: o.Force = False,
 ) -> None:
     """Features as colours, by PCA per cloud (Figure 5). Writes a PLY per shape beside the picture.
 
     Example: p2v plot features runs/small chair.off lamp.off
     """
-    from p2v.inference.ply import OutputNames
     from p2v.plots import clouds
 
-    model = o.open_model(model_name, device, precision, up)
-    shapes = _some_shapes(paths, model.reading_options(up), count)
-    names = OutputNames(out.parent, [Path(shape.name) for shape in shapes], ".features.ply")
-    _save(clouds.features(model, shapes, up, names), out)
+    output, model = picture(out, "features", [model_name, *paths], force), machine.load(model_name)
+    shapes = _some_shapes(paths, model.inputs(files.options), count)
+    inputs = [Path(shape.name) for shape in shapes]
+    colored = OutputFolder(out.parent, ".features.ply", "plot features", model_name, inputs, force)
+    _save(clouds.features(model, shapes, colored), output)
 
 
 @app.command()
+@o.with_groups
 def parts(
     model_name: o.ModelName,
     paths: o.Paths,
-    up: o.Up = None,
+    files: o.Files,
+    machine: o.Machine,
     count: Count = 4,
     out: Picture = Path("parts.png"),
-    device: o.Device = None,
-    precision: o.Precision = None,
+    force: o.Force = False,
 ) -> None:
     """Predicted parts, beside the truth where a file has labels (Figure 7).
 
@@ -135,27 +139,31 @@ def parts(
     """
     from p2v.plots import clouds
 
-    model = o.open_model(model_name, device, precision, up)
-    _save(clouds.parts(model, _some_shapes(paths, model.reading_options(up), count), up), out)
+    output, model = picture(out, "parts", [model_name, *paths], force), machine.load(model_name)
+    _save(clouds.parts(model, _some_shapes(paths, model.inputs(files.options), count)), output)
 
 
 @app.command()
+@o.with_groups
 def masking(
     paths: o.Paths,
+    files: o.Files,
     recipe_name: Annotated[str, Option("--recipe", metavar="RECIPE", help="Whose masking to show.")] = "point2vec",
     assignments: o.Set = None,
-    up: o.Up = None,
     count: Count = 3,
     out: Picture = Path("masking.png"),
+    force: o.Force = False,
 ) -> None:
     """What the student sees in point2vec and in data2vec-pc (Figure 4).
 
     Example: p2v plot masking chair.off --set mask.strategy=block
     """
     from p2v import recipe
-    from p2v.data.reading import Options
-    from p2v.data.store import POOL
+    from p2v.data.files.options import FileOptions
+    from p2v.experiments.resolution import resolve
+    from p2v.inference.inputs import Inputs
     from p2v.plots import clouds
 
-    settings = recipe.override(recipe.load(recipe_name), o.changes(assignments))
-    _save(clouds.masking(_some_shapes(paths, Options(up, POOL), count), settings), out)
+    output = picture(out, "masking", paths, force)
+    settings = resolve(recipe.load(recipe_name).changed(recipe.parse_assignments(assignments or [])), None)
+    _save(clouds.masking(_some_shapes(paths, Inputs(files.options, FileOptions(), None), count), settings), output)

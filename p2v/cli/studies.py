@@ -1,38 +1,30 @@
-"""The commands that run and print whole tables."""
+"""The commands that list, run and print whole tables."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from p2v.cli import display
 from p2v.cli import options as o
+from p2v.cli.outlook import show_outlook
+from p2v.errors import P2VError
 from p2v.tables import Table
 
-Form = Annotated[
-    Literal["terminal", "markdown", "latex", "csv"],
-    Option("--format", metavar="FORMAT", help="terminal, markdown, latex or csv."),
-]
 
-
+@o.with_groups
 def ablate(
     study_name: Annotated[str, Argument(metavar="STUDY", help="table1 to table9, figure3, figure6, or a TOML file.")],
-    dry_run: Annotated[bool, Option("--dry-run", help="List the stages and stop.")] = False,
-    seeds: Annotated[int | None, Option(metavar="N", min=1, help="Seeds per cell.")] = None,
+    training: o.Training,
+    files: o.Files,
+    machine: o.Machine,
+    seeds: Annotated[int | None, Option(metavar="N", min=1, max=o.MAX_REPEATS, help="Seeds per cell.")] = None,
     small: Annotated[bool, Option("--small", help="Use the small model and its short runs.")] = False,
     released: Annotated[
         bool, Option("--released", help="Use the authors' pre-trained weights where they exist.")
     ] = False,
-    data: o.Data = None,
-    up: o.Up = None,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for all runs.")] = Path("runs"),
-    epochs: o.Epochs = None,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = None,
-    assignments: o.Set = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
-    form: Form = "terminal",
+    form: o.Form = "terminal",
 ) -> None:
     """Run every row of a table. Finished stages are reused.
 
@@ -40,30 +32,25 @@ def ablate(
     """
     from p2v import recipe
     from p2v.experiments import study as studies
-    from p2v.experiments.ablation import Plan
+    from p2v.experiments.ablation import Ablation, released_for
     from p2v.experiments.report import study_table
 
-    study = studies.load(study_name)
+    changes, study = training.changes, studies.load(study_name)
+    if released and (small or any(key.startswith("pretrain.") for key in changes)):
+        raise P2VError(
+            "--released takes the authors' pre-training as it is, so neither --small nor pretrain.* applies."
+        )
+    weights = released_for(study) if released else {}
     study = studies.shrunk(study) if small else study
-    study = studies.on_data(study, data) if data else study
-    with recipe.blaming("command line"):
-        study = studies.changed(study, o.changes(assignments, batch_size=batch_size, seed=seed), epochs)
-    plan = Plan(study, out, seeds, released, up)
-    if dry_run:
-        rows = [
-            [str(number), stage.title, stage.settings.data.name, state]
-            for number, (stage, state) in enumerate(zip(plan.stages, plan.states()), 1)
-        ]
-        display.show(Table(study.about.title or study.name, ["", "Stage", "Data", "State"], rows), form)
-        if command := plan.download_command():
-            display.say(f"Get the data with:\n  {command}")
-        return
-    if data:
-        o.open_store(data, "", up)
-    with o.machine(device, precision) as hardware:
-        record = plan.run(hardware)
-    display.show(study_table(record), form)
-    if plan.failures:
+    study = studies.on_data(study, changes.pop("data.name")) if training.data else study
+    study = studies.changed(study, changes, recipe.COMMAND_LINE, training.epochs)
+    ablation = Ablation(study, out, files.options, seeds, weights)
+    with machine.started() as hardware:
+        if training.dry_run:
+            return show_outlook(ablation.plan, hardware, study.about.title or study.name, form)
+        ablation.run(hardware)
+    display.show(study_table(ablation.path), form)
+    if ablation.plan.failures:
         raise Exit(1)
 
 
@@ -72,7 +59,7 @@ def report(
         list[str] | None,
         Argument(metavar="RUN...", help="Runs, folders of runs, or studies. Default: runs/."),
     ] = None,
-    form: Form = "terminal",
+    form: o.Form = "terminal",
 ) -> None:
     """Print the results so far.
 
@@ -80,7 +67,28 @@ def report(
     """
     from p2v.experiments.report import tables
 
-    for number, table in enumerate(tables(targets or [])):
+    for number, table in enumerate(tables(targets or [], for_machines=form == "csv")):
         if number:
             display.write("\n")
         display.show(table, form)
+
+
+def recipes() -> None:
+    """List the shipped recipes and studies.
+
+    Example: p2v recipes
+    """
+    from p2v import recipe
+
+    plain, studies = [], []
+    for name in (name for name in recipe.shipped_names() if "/" not in name):
+        path = recipe.SHIPPED / f"{name}.toml"
+        if "columns" in (table := recipe.read_toml(path)):
+            studies.append([name, table["title"]])
+        elif "row" not in table:
+            about = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ").partition(". ")[0]
+            plain.append([name, recipe.shipped(name).settings().task, about.rstrip(".")])
+    display.show(Table("Recipes, for pretrain, finetune and fewshot", ["Name", "Task", "About"], plain))
+    display.write("\n")
+    note = f"The files are in {recipe.SHIPPED}. Each row of a study is a recipe too, such as table5/decoder."
+    display.show(Table("Studies, for ablate", ["Name", "About"], studies, [note]))

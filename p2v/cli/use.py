@@ -9,41 +9,37 @@ from typer import Argument, Exit, Option
 from p2v.cli import display
 from p2v.cli import options as o
 from p2v.errors import P2VError
+from p2v.outputs import Output, OutputFolder
 from p2v.progress import track
-from p2v.tables import Table
+from p2v.tables import Figure, Table
 
 if TYPE_CHECKING:
-    from p2v.data.reading import Shape
+    from p2v.data.files.reading import Shape
     from p2v.inference.model import Model
 
 Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 
 
-class Inputs:
+class Reading:
     """The readable shapes among some paths. The others are named and counted."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        from p2v.inference.inputs import find_items
-
-        self.items = find_items(paths)
+    def __init__(self, model: "Model", paths: list[Path], files: o.Files, usual_up: str | None = None) -> None:
+        self.model, self.inputs = model, model.inputs(files.options, usual_up)
+        self.entries = self.inputs.entries(paths)
         self.failed: list[dict[str, Any]] = []
         self.order: dict[str, int] = {}
 
-    def shapes(self, model: "Model", up: str | None, originals: bool = False) -> Iterator["Shape"]:
-        from p2v.inference.inputs import read_ahead
-
-        with track("Reading", len(self.items), "files") as advance:
-            for count, shapes in read_ahead(self.items, model.reading_options(up), originals):
-                for shape in shapes:
-                    self.order.setdefault(shape.name, len(self.order))
-                    if not shape.problem:
-                        yield shape
-                    elif len(self.items) == len(shapes) == 1:
-                        raise P2VError(f"{shape.name} {shape.problem}.")
-                    else:
-                        display.say(f"Skipped: {shape.name} {shape.problem}.", "yellow")
-                        self.failed.append({"file": shape.name, "error": shape.problem})
-                advance(count, "")
+    def shapes(self, originals: bool = False) -> Iterator["Shape"]:
+        read = self.inputs.read_ahead(self.entries, originals)
+        for shape in self.inputs.counting(read, self.model.settings.data.points):
+            self.order.setdefault(shape.name, len(self.order))
+            if not shape.problem:
+                yield shape
+            elif [entry.name for entry in self.entries] == [shape.name]:
+                raise P2VError(f"{shape.name} {shape.problem}.")
+            else:
+                display.say(f"Skipped: {shape.name} {shape.problem}.", "yellow")
+                self.failed.append({"file": shape.name, "error": shape.problem})
 
     def finish(self, results: list[dict[str, Any]], table: Table, as_json: bool = False, as_csv: bool = False) -> None:
         if self.failed:
@@ -58,17 +54,18 @@ class Inputs:
             raise Exit(display.INCOMPLETE)
 
 
+@o.with_groups
 def predict(
     model_name: o.ModelName,
     paths: o.Paths,
-    up: o.Up = None,
+    files: o.Files,
+    machine: o.Machine,
     top: Annotated[int, Option(metavar="K", min=1, help="How many classes to show per file.")] = 1,
     category: Annotated[
         str | None, Option(metavar="NAME", help="For a segmenter. Default: worked out per shape.")
     ] = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where a segmenter writes its PLY files.")] = Path("predictions"),
-    device: o.Device = None,
-    precision: o.Precision = None,
+    force: o.Force = False,
     as_json: o.Json = False,
     as_csv: Csv = False,
 ) -> None:
@@ -76,44 +73,40 @@ def predict(
 
     Example: p2v predict runs/small-classification new/*.stl
     """
-    inputs = Inputs(paths)
-    model = o.open_model(model_name, device, precision, up)
-    from p2v.inference.ply import OutputNames, part_colors, write_ply
+    from p2v.inference.ply import part_colors, write_ply
 
-    segments = model.settings.task == "segmentation"
-    names = OutputNames(out, [item.path for item in inputs.items if segments], ".parts.ply")
+    model = machine.load(model_name)
+    model.check_predicts(category)
+    reading, writes_files = Reading(model, paths, files), model.task.labels_points
+    inputs = [entry.path for entry in reading.entries if writes_files]
+    outputs = OutputFolder(out, ".parts.ply", "predict", model_name, inputs, force)
     results, rows = [], []
-
-    def figure(probability: float) -> str:
-        return f"{probability:.6f}" if as_csv else f"{probability:.1%}"
-
-    for shape, answer in model.predictions(inputs.shapes(model, up, originals=segments), up, category):
-        if segments:
-            assert shape.geometry
-            write_ply(path := names(shape.name), shape.geometry, part_colors(answer.labels), answer.labels)
-            label, probability = answer.category, answer.category_probability
-            details = {"output": str(path), "points": len(answer.labels)}
-            rows.append([shape.name, label or "", figure(probability) if label else "", str(path)])
-        else:
-            label, probability = answer.label, answer.probability
-            details = {"probabilities": answer.probabilities}
-            rows += [
-                [shape.name if as_csv or not rank else "", name, figure(share)]
-                for rank, (name, share) in enumerate(list(answer.probabilities.items())[:top])
-            ]
-        results.append({"file": shape.name, "label": label, "probability": probability, **details})
-    header = ["file", "label", "probability"] + (["output"] if segments else [])
-    inputs.finish(results, Table(f"Predictions of {model_name}", header, rows), as_json, as_csv)
+    for shape, answer in model.predictions(reading.shapes(originals=writes_files), category):
+        written = {}
+        if writes_files:
+            assert shape.content
+            write_ply(
+                output := outputs.output_for(shape.name), shape.content, part_colors(answer.labels), answer.labels
+            )
+            written["output"] = str(output.path)
+        results.append({"file": shape.name, **answer.record(), **written})
+        lines = [[label, Figure(f"{share:.1%}", share)] for label, share in answer.ranking()[:top]] or [["", ""]]
+        rows += [
+            [shape.name if as_csv or not rank else "", *line, *written.values()] for rank, line in enumerate(lines)
+        ]
+    header = ["file", "label", "probability"] + ["output"] * writes_files
+    reading.finish(results, Table(f"Predictions of {model_name}", header, rows), as_json, as_csv)
 
 
+@o.with_groups
 def embed(
     model_name: o.ModelName,
     paths: o.Paths,
+    files: o.Files,
+    machine: o.Machine,
     out: Annotated[Path, Option(metavar="FILE.npz", help="The file to write.")],
     level: Annotated[Literal["shape", "patch", "point"], Option(help="What gets a vector.")] = "shape",
-    up: o.Up = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
+    force: o.Force = False,
 ) -> None:
     """Write a feature vector for each shape, patch or point.
 
@@ -121,28 +114,25 @@ def embed(
     """
     if out.suffix.lower() != ".npz":
         raise P2VError(f"--out {out} must end in .npz.")
-    inputs = Inputs(paths)
-    from p2v.data.arrays import is_collection
+    output = Output.of(out, f"embed {level}", [model_name, *sorted(paths)], force)
     from p2v.inference.collection import write_collection
 
-    if out.exists() and not is_collection(out):
-        raise P2VError(f"{out} exists and was not written by p2v embed. Choose another name.")
-    model = o.open_model(model_name, device, precision, up)
-    verb = "Replaced" if out.exists() else "Wrote"
-    count = write_collection(out, model, inputs.shapes(model, up, originals=level == "point"), level, up)
-    inputs.finish([], Table(f"{verb} {out}, with {count:,} shape{'' if count == 1 else 's'}.", [], []))
+    model, verb = machine.load(model_name), "Replaced" if out.exists() else "Wrote"
+    reading = Reading(model, paths, files)
+    count = write_collection(output, model, reading.shapes(originals=level == "point"), level, files.up)
+    reading.finish([], Table(f"{verb} {out}, with {count:,} shape{'' if count == 1 else 's'}.", [], []))
 
 
+@o.with_groups
 def search(
     collection_path: Annotated[Path, Argument(metavar="FILE.npz", help="A collection from `p2v embed`.")],
+    files: o.Files,
+    machine: o.Machine,
     paths: Annotated[list[Path] | None, Argument(metavar="PATH...", help="The shapes to look for.")] = None,
     top: Annotated[int, Option(metavar="K", min=1, help="Matches per query.")] = 5,
     duplicates: Annotated[bool, Option("--duplicates", help="List near-duplicates within the collection.")] = False,
     threshold: Annotated[float | None, Option(metavar="S", help="The least similarity of a near-duplicate.")] = None,
     model_name: Annotated[str | None, Option("--model", metavar="MODEL", help="The model, if it has moved.")] = None,
-    up: o.Up = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
     as_json: o.Json = False,
     as_csv: Csv = False,
 ) -> None:
@@ -152,8 +142,7 @@ def search(
     """
     if duplicates == bool(paths):
         raise P2VError("Pass either the shapes to look for, or --duplicates.")
-    inputs = Inputs(paths or [])
-    from p2v.data import catalog
+    from p2v.data.benchmarks import catalog
     from p2v.inference.collection import Collection
 
     collection = Collection(collection_path)
@@ -171,10 +160,10 @@ def search(
         return display.show(table, "csv" if as_csv else "terminal")
     if not model_name and not Path(collection.model).exists() and collection.model not in catalog.entries():
         raise P2VError(f"{collection_path} was made with {collection.model}, which is gone. Point to it with --model.")
-    up = up or collection.up or None
-    model = o.open_model(model_name or collection.model, device, precision, up)
+    model = machine.load(model_name or collection.model)
     collection.check_model(model)
-    found = list(collection.nearest(model, inputs.shapes(model, up), top))
+    reading = Reading(model, paths or [], files, usual_up=collection.up or None)
+    found = list(collection.nearest(model, reading.shapes(), top))
     results = [
         {"file": name, "matches": [{"file": match, "similarity": similarity} for match, similarity in matches]}
         for name, matches in found
@@ -185,12 +174,14 @@ def search(
         for rank, (match, similarity) in enumerate(matches)
     ]
     table = Table(f"Nearest in {collection_path}", ["file", "match", "similarity"], rows)
-    inputs.finish(results, table, as_json, as_csv)
+    reading.finish(results, table, as_json, as_csv)
 
 
 def export(
     model_name: o.ModelName,
     out: Annotated[Path, Option(metavar="FILE", help="FILE.onnx, or FILE.pt for a slim checkpoint.")],
+    up: Annotated[str | None, Option(metavar="x|y|z", help="For ONNX: the vertical axis of its input.")] = None,
+    force: o.Force = False,
 ) -> None:
     """Write a model as ONNX, or as a slim checkpoint.
 
@@ -200,6 +191,9 @@ def export(
         raise P2VError(f"--out {out} must end in .onnx, or in .pt for a slim checkpoint.")
     if out.resolve() in (Path(model_name).resolve(), Path(model_name, "checkpoint.pt").resolve()):
         raise P2VError(f"{out} is the model itself. Choose another name.")
+    if up and out.suffix.lower() != ".onnx":
+        raise P2VError("--up goes with ONNX. A checkpoint is told the axis whenever it is used.")
+    output = Output.of(out, "export", [model_name], force)
     from p2v.inference.model import load
 
     model = load(model_name, "cpu")
@@ -208,7 +202,8 @@ def export(
 
         display.say("Exporting. This can take a minute.")
         with track("Exporting", None, ""):
-            export_onnx(model, out)
+            export_onnx(model, output, o.Files(up).options.up)
     else:
-        model.checkpoint.save(out)
+        with output.writing() as temporary:
+            temporary.write_bytes(model.checkpoint.serialized(output.stamp))
     display.write(f"Wrote {out} ({out.stat().st_size / 1e6:,.1f} MB).\n")

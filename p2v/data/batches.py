@@ -1,4 +1,4 @@
-"""Shapes as batches on the device. The order of training batches depends on the seed and step alone."""
+"""Clouds as batches on the device. The order of training batches depends on the seed and step alone."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +8,35 @@ import torch
 from torch import Tensor
 
 from p2v import distributed
-from p2v.data.cloud import densify
-from p2v.data.splits import Shapes
+from p2v.data.files.ordering import fixed_draws
+from p2v.data.splits import Subset
 from p2v.errors import P2VError
-from p2v.settings import Settings
+from p2v.settings import Data, Settings
 
 # points (B, W, 3); count (B,) of points before they start to repeat; label (B,); parts (B, W) if known
 Batch = dict[str, Tensor]
+
+
+def width_of(data: Data, pool: int) -> int:
+    """How many of a cloud's points a model's sample is chosen from."""
+    return max(data.points, pool)
+
+
+def densify(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A sparse cloud filled in to `count` points, and the original point that each one stems from.
+
+    New points lie 20 to 60% of the way to one of the 12 nearest. Shorter steps leave clumps, which
+    look like nothing that a model has seen.
+    """
+    size = len(points)
+    parents = np.arange(count) % size
+    new = parents[size:]
+    exact = points.astype(np.float64)
+    nearest = np.argsort(np.square(exact).sum(1) - 2 * exact[: count - size] @ exact.T)[:, 1:13]
+    pick, along = fixed_draws(2, count - size)
+    towards = nearest[new, (pick * 12).astype(int)]
+    added = points[new] + (points[towards] - points[new]) * (0.2 + 0.4 * along[:, None]).astype(np.float32)
+    return np.concatenate([points, added]), parents
 
 
 def collate(clouds: Sequence[tuple[np.ndarray, np.ndarray | None]], minimum: int, width: int = 0) -> Batch:
@@ -34,8 +56,7 @@ def collate(clouds: Sequence[tuple[np.ndarray, np.ndarray | None]], minimum: int
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def read(shapes: Shapes, minimum: int, limit: int | None, width: int = 0) -> Batch:
-    limit = limit and max(limit, minimum)
+def read(shapes: Subset, minimum: int, limit: int | None, width: int = 0) -> Batch:
     batch = collate([shapes.store.cloud(row, limit) for row in shapes.rows], minimum, width)
     return {**batch, "label": torch.from_numpy(shapes.labels)}
 
@@ -44,7 +65,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in batch.items()}
 
 
-def in_order(shapes: Shapes, minimum: int, limit: int | None, device: torch.device) -> Iterator[Batch]:
+def in_order(shapes: Subset, minimum: int, limit: int | None, device: torch.device) -> Iterator[Batch]:
     """Batches for scoring. `stored` counts each cloud's own points, before any are filled in."""
     sizes = shapes.store.sizes[shapes.rows]
     size = max(1, min(128 if device.type == "cuda" else 32, 2**20 // (limit or int(sizes.max(initial=1)))))
@@ -61,7 +82,7 @@ def steps_per_epoch(shapes: int, batch_size: int) -> int:
 class Feeder:
     """This process's share of each training batch: from the device if the data fits, else read ahead."""
 
-    def __init__(self, shapes: Shapes, settings: Settings, device: torch.device) -> None:
+    def __init__(self, shapes: Subset, settings: Settings, device: torch.device) -> None:
         self.shapes, self.device, self.seed = shapes, device, settings.seed
         wanted, processes = settings.train.batch_size, distributed.size()
         if wanted % processes:
@@ -69,7 +90,7 @@ class Feeder:
         self.batch_size = min(wanted, -(-max(len(shapes), 2) // processes) * processes)
         self.steps_per_epoch = steps_per_epoch(len(shapes), wanted)
         self.points = settings.data.points
-        self.width = max(self.points, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max())))
+        self.width = width_of(settings.data, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max())))
         budget = settings.machine.resident_gb * 1e9 or (
             torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else 2e9
         )

@@ -1,90 +1,104 @@
 """Which shapes of a store a run trains on, and which it is scored on."""
 
 import dataclasses
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from p2v.data.labels import UNLABELLED
-from p2v.data.store import Schema, Store
+from p2v.data.benchmarks.catalog import fold_name
+from p2v.data.copies import Signed, held_out
+from p2v.data.schema import Schema, plain_class
+from p2v.data.store import Store
 from p2v.errors import P2VError
-from p2v.progress import notice
 from p2v.settings import Settings
 
 FEWSHOT_TEST_SHAPES = 20
 
 
 @dataclass(frozen=True)
-class Shapes:
+class Subset:
+    """Some of a store's shapes."""
+
     store: Store
     rows: np.ndarray
     labels: np.ndarray  # positions in the model's classes; -1 without a label
 
+    @classmethod
+    def of(cls, store: Store, *splits: str) -> "Subset":
+        rows = np.concatenate([store.splits.get(name, np.zeros(0, int)) for name in splits])
+        return cls(store, rows, store.labels[rows])
+
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: np.ndarray | slice) -> "Shapes":
-        return Shapes(self.store, self.rows[index], self.labels[index])
+    def __getitem__(self, index: np.ndarray | slice) -> "Subset":
+        return Subset(self.store, self.rows[index], self.labels[index])
 
-    def at_most(self, count: int) -> "Shapes":
+    def at_most(self, count: int) -> "Subset":
         return self[np.sort(np.random.default_rng(0).permutation(len(self))[:count])]
 
-    def without(self, keys: list[int]) -> "Shapes":
-        return self[~np.isin(self.store.keys[self.rows], keys)]
+    @property
+    def signed(self) -> Signed:
+        return Signed(self.store.signatures[self.rows], self.store.labels[self.rows])
 
-    def labelled_as(self, classes: list[str]) -> "Shapes":
+    def _positions_in(self, classes: list[str]) -> np.ndarray:
+        """Each shape's class among other classes, by name; -1 if it has none, or they lack it."""
+        known = {plain_class(name): number for number, name in enumerate(classes)}
+        positions = [known.get(plain_class(name), -1) for name in self.store.schema.classes]
+        return np.array([*positions, -1])[self.store.labels[self.rows]]
+
+    def labelled_as(self, classes: list[str]) -> "Subset":
         """The same shapes with their classes matched to a model's, by name."""
         own = self.store.schema.classes
         if not own or not classes:
             return self
-        known = {plain_class(name): number for number, name in enumerate(classes)}
-        positions = np.array([known.get(plain_class(name), -1) for name in own])
-        stored = self.store.labels[self.rows]
-        if unknown := [own[label] for label in np.unique(stored) if positions[label] < 0]:
+        positions = self._positions_in(classes)
+        if unknown := [own[label] for label in np.unique(self.store.labels[self.rows][positions < 0])]:
             raise P2VError(
                 f"The model does not know these classes of {self.store.name}: {', '.join(unknown[:8])}. "
                 f"It knows {', '.join(classes[:8])}{', ...' if classes[8:] else ''}. Fine-tune it on this data."
             )
-        return Shapes(self.store, self.rows, positions[stored])
+        return Subset(self.store, self.rows, positions)
 
+    def memento(self) -> dict[str, Any]:
+        """What a checkpoint keeps of its training shapes, to know them and their copies again."""
+        signed = self.signed
+        signatures = signed.signatures.astype("<f2").tobytes().hex()
+        return {"signatures": signatures, "labels": signed.labels.tolist(), "classes": self.store.schema.classes}
 
-def plain_class(name: str) -> str:
-    """`Night stand` is `night_stand`, but `A` is not `a`, nor `-1` `_1`."""
-    return re.sub(r"(?<=\w)[ -](?=\w)", "_", name.casefold()) if len(name) > 1 else name
+    def occur_in(self, mementos: list[dict[str, Any]]) -> np.ndarray:
+        found = np.zeros(len(self), bool)
+        for memento in mementos:
+            if "keys" in memento:  # format version 1
+                found |= np.isin(self.store.keys[self.rows], memento["keys"])
+                continue
+            labels = np.array(memento["labels"])
+            known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f2").reshape(len(labels), -1), labels)
+            found |= Signed(self.signed.signatures, self._positions_in(memento["classes"])).copies_in(known) >= 0
+        return found
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Shapes
-    val: Shapes
-    test: Shapes
+    train: Subset
+    val: Subset
+    test: Subset
     schema: Schema
     published_fold: bool = False
 
 
-def split(store: Store, *names: str) -> Shapes:
-    rows = np.concatenate([store.splits.get(name, np.zeros(0, int)) for name in names])
-    return Shapes(store, rows, store.labels[rows])
+Usable = Callable[[Subset], Subset]  # the shapes that have the labels which a task needs
 
 
-def count(splits: dict[str, np.ndarray], side: str) -> int:
-    """The shapes on one side, over all few-shot folds if there are any."""
-    return sum(len(rows) for name, rows in splits.items() if name.endswith(side))
-
-
-def fold_name(way: int, shot: int, fold: int) -> str:
-    return f"{way}way_{shot}shot_{fold}"
-
-
-def select(store: Store, settings: Settings) -> Splits:
+def select(store: Store, settings: Settings, usable: Usable) -> Splits:
     data = settings.data
-    check_labels(store, settings.task, classes_needed=2)
     if data.way:
-        return _fold(store, settings)
-    train, val, test = (usable(split(store, name), settings.task) for name in ("train", "val", "test"))
+        return _fold(store, settings, usable)
+    train, val, test = (usable(Subset.of(store, name)) for name in ("train", "val", "test"))
     if data.holdout and train:
-        held = held_out(train.labels, store.keys[train.rows], data.holdout)
+        held = held_out(train.signed, store.keys[train.rows], data.holdout)
         train, test = train[~held], train[held]
     if data.fraction < 1:
         train = train.at_most(max(1, round(data.fraction * len(train))))
@@ -95,56 +109,20 @@ def select(store: Store, settings: Settings) -> Splits:
     return Splits(train, val, test, store.schema)
 
 
-def usable(shapes: Shapes, task: str) -> Shapes:
-    """The shapes that have the labels which a task needs."""
-    store, labelled = shapes.store, np.ones(len(shapes), bool)
-    if task in ("classification", "segmentation") and store.schema.classes:
-        labelled &= shapes.labels >= 0
-    if task == "segmentation" and store.parts is not None:
-        labelled &= store.parts[store.offsets[shapes.rows]] != UNLABELLED
-    if not labelled.all():
-        example = store.names[shapes.rows[~labelled][0]]
-        notice(f"Left out for lack of labels: {(~labelled).sum():,} shapes, such as {example}.")
-    return shapes[labelled]
-
-
-def check_labels(store: Store, task: str, classes_needed: int) -> None:
-    if task == "classification" and len(store.schema.classes) < classes_needed:
-        remedy = "Use --task segmentation" if store.schema.parts else "Sort the files into a folder per class"
-        raise P2VError(f"Classification needs two or more classes, and {store.name} lacks them. {remedy}.")
-    if task == "segmentation" and len(store.schema.parts) < classes_needed:
-        raise P2VError(
-            f"Segmentation needs a part label per point, and {store.name} has none. Name the column or "
-            "property `label`, or run: p2v data preprocess SOURCE --labels NAME_OR_COLUMN_NUMBER"
-        )
-
-
-def held_out(labels: np.ndarray, keys: np.ndarray, share: float) -> np.ndarray:
-    """`share` of each class: at least one shape of two, and never the only one.
-
-    The choice goes by content, so identical shapes stay together and added files move few others.
-    """
-    chosen = []
-    for label in np.unique(labels):
-        distinct = np.unique(keys[labels == label])
-        chosen.append(distinct[: min(max(1, round(share * len(distinct))), len(distinct) - 1)])
-    return np.isin(keys, np.concatenate(chosen))
-
-
-def _per_class(shapes: Shapes, count: int, random: np.random.Generator) -> Shapes:
+def _per_class(shapes: Subset, count: int, random: np.random.Generator) -> Subset:
     members = (np.flatnonzero(shapes.labels == label) for label in np.unique(shapes.labels))
     return shapes[np.sort(np.concatenate([random.permutation(rows)[:count] for rows in members]))]
 
 
-def _fold(store: Store, settings: Settings) -> Splits:
+def _fold(store: Store, settings: Settings, usable: Usable) -> Splits:
     """A published few-shot fold if the store has it, or else one drawn by the same protocol."""
     way, shot, fold = settings.data.way, settings.data.labels_per_class, settings.data.fold
     name = fold_name(way, shot, fold)
-    train, test = split(store, f"{name}_train"), split(store, f"{name}_test")
+    train, test = Subset.of(store, f"{name}_train"), Subset.of(store, f"{name}_test")
     published = bool(train)
     if not published:
         random = np.random.default_rng([settings.seed, way, shot, fold])
-        train, test = (usable(split(store, side), settings.task) for side in ("train", "test"))
+        train, test = (usable(Subset.of(store, side)) for side in ("train", "test"))
         enough = [label for label in np.unique(test.labels) if (train.labels == label).sum() >= shot]
         if len(enough) < way:
             raise P2VError(

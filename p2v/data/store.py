@@ -1,10 +1,11 @@
-"""The prepared store: one HDF5 file of cleaned clouds, which is mapped into memory for reading."""
+"""The store: one HDF5 file of cleaned clouds, which is mapped into memory for reading."""
 
-import copy
 import dataclasses
+import functools
 import json
-import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,30 +13,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from p2v.data.cloud import turned
+from p2v.data.files.listing import readable
+from p2v.data.files.signatures import LENGTH, signature
+from p2v.data.files.tally import counted
+from p2v.data.schema import Schema
 from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version
 
-POOL = 8192
-
-
-def data_home() -> Path:
-    if chosen := os.environ.get("P2V_DATA"):
-        return Path(chosen).expanduser()
-    caches = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": "~/Library/Caches"}
-    return Path(caches.get(sys.platform, os.environ.get("XDG_CACHE_HOME")) or "~/.cache").expanduser() / "p2v"
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What a model must know about its data. It travels from the store into every checkpoint."""
-
-    classes: list[str] = field(default_factory=list)
-    parts: list[int] = field(default_factory=list)  # the label values, ascending
-    class_parts: list[list[int]] = field(default_factory=list)  # per class, positions in `parts`
-    up: str | None = None  # the files' up axis, which was turned to y. None: unknown, and left alone
-    pool: int = POOL  # sampling chooses among this many points of a cloud
-    benchmark: str | None = None  # set only if the data has the published sizes
+UNNAMED = "@"  # begins the file name of a store that has no name of its own
 
 
 @dataclass(frozen=True)
@@ -44,82 +29,104 @@ class Provenance:
     signature: str  # of the source's file names, sizes and times
     options: dict[str, Any]  # those that the user gave
     layout: str | None  # the benchmark that it looks like
-    siblings: int  # how many data sets the source holds
+    layouts: list[str | None] = field(default_factory=list)  # of all the data sets in the source
+    stated: dict[str, Any] = field(default_factory=dict)  # the options that its layout implies
+    effective: dict[str, Any] = field(default_factory=dict)  # those that it was read with
+    declared_at: float = 0.0  # when `data preprocess` last set its options
     fingerprint: str = ""  # of the content
     split_is_drawn: bool = False
     skipped: list[tuple[str, str]] = field(default_factory=list)  # file and reason
+    label_choices: list[str] = field(default_factory=list)  # columns that --labels could name
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_version_1(self) -> bool:
+        return not self.layouts
+
+    @classmethod
+    def of(cls, path: Path) -> "Provenance":
+        with _opened(path) as file:
+            content = json.loads(file["provenance"][()])
+            if content.pop("siblings", None):  # format version 1
+                up, pool = (json.loads(file["schema"][()])[key] for key in ("up", "pool"))
+                content["stated"] = {"up": up} if up and "up" not in content["options"] else {}
+                content["effective"] = {**content["options"], **content["stated"], "points": pool}
+            return cls(**content)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, locking=False) as file:
+            check_version(int(file.attrs["format_version"]), path)
+            yield file
+    except (OSError, KeyError, json.JSONDecodeError):
+        raise P2VError(f"{path} is damaged or is not a p2v store. Prepare its source again.") from None
 
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self.path, self.name = path, path.stem
-        try:
-            with h5py.File(path, locking=False) as file:
-                check_version(int(file.attrs["format_version"]), path)
-                self.schema = Schema(**json.loads(file["schema"][()]))
-                self.provenance = Provenance(**json.loads(file["provenance"][()]))
-                self.offsets, self.labels, self.keys = (file[name][:] for name in ("offsets", "labels", "keys"))
-                self.names: list[str] = json.loads(file["names"][()])
-                self.splits: dict[str, np.ndarray] = {name: rows[:] for name, rows in file["splits"].items()}
-                self.points = _mapped(file["points"], path)
-                self.parts = _mapped(file["parts"], path) if self.schema.parts else None
-        except (OSError, KeyError, json.JSONDecodeError):
-            raise P2VError(f"{path} is damaged or is not a p2v store. Prepare its source again.") from None
+        self.path, self.provenance = path, Provenance.of(path)
+        self.is_named = not path.name.startswith(UNNAMED)
+        self.name = path.stem if self.is_named else readable(Path(self.provenance.source).name)
+        with _opened(path) as file:
+            self.schema = Schema(**json.loads(file["schema"][()]))
+            self.offsets, self.labels, self.keys = (file[name][:] for name in ("offsets", "labels", "keys"))
+            self.names: list[str] = json.loads(file["names"][()])
+            self.splits: dict[str, np.ndarray] = {name: rows[:] for name, rows in file["splits"].items()}
+            self.points = _mapped(file["points"], path)
+            self.parts = _mapped(file["parts"], path) if self.schema.parts else None
+            self._signatures = _mapped(file["signatures"], path) if "signatures" in file else None
         self.sizes = np.diff(self.offsets)
-        self._assumed_up: str | None = None
-
-    def assuming(self, up: str) -> "Store":
-        """Data of unknown axis, turned as it is read. The file stays as it is."""
-        view = copy.copy(self)
-        view.schema, view._assumed_up = dataclasses.replace(self.schema, up=up), up
-        return view
 
     def cloud(self, row: int, limit: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """A shape's first `limit` points, which are a fair sample of it, and their part labels."""
         span = slice(self.offsets[row], self.offsets[row] + min(self.sizes[row], limit or sys.maxsize))
-        return turned(self.points[span], self._assumed_up), None if self.parts is None else self.parts[span]
+        return self.points[span], None if self.parts is None else self.parts[span]
+
+    @functools.cached_property
+    def signatures(self) -> np.ndarray:
+        if self._signatures is not None:
+            return self._signatures
+        clouds = (self.cloud(row)[0].T.astype(np.float64) for row in range(len(self.sizes)))  # format version 1
+        return np.array([signature(cloud) for cloud in clouds]).reshape(-1, LENGTH)
+
+    def readings(self) -> dict[str, list[dict[str, Any]]]:
+        """What each file gave, so that an unchanged one need not be read again."""
+        with _opened(self.path) as file:
+            return json.loads(file["readings"][()]) if "readings" in file else {}
+
+    def count(self, side: str) -> int:
+        return count_on_side(self.splits, side)
+
+    def description(self, most_files: int = 3) -> list[str]:
+        schema, skipped = self.schema, self.provenance.skipped
+        sides = ", ".join(f"{self.count(side):,} {side}" for side in ("train", "val", "test") if self.count(side))
+        facts = [f"{counted(len(self.sizes), 'shape')} ({sides})"]
+        facts += [counted(len(schema.classes), "class", "es")] if schema.classes else []
+        facts += [counted(len(schema.parts), "part")] if schema.parts else []
+        facts.append(f"{schema.up} up" if schema.up else "up axis unknown")
+        lines = [f"{self.name}: {', '.join(facts)}.", *self.provenance.notes]
+        lines += [f"Skipped: {name} {problem}." for name, problem in skipped[:most_files]]
+        if len(skipped) > most_files:
+            lines.append(f"Skipped: {len(skipped) - most_files:,} more. `p2v data preprocess` lists them all.")
+        return lines
 
 
-def check_up_axes(model: Schema, store: Store) -> None:
-    """Shapes of unknown axis were never turned, so they match only others that were not."""
-    if model.up in ("x", "z") and store.schema.up is None:
-        raise P2VError(f"The model was trained on {model.up}-up files. Say how these stand, as in: --up {model.up}")
-    if model.up is None and store.schema.up in ("x", "z"):
-        raise P2VError(
-            f"The model was trained on files with no stated up axis, and {store.name} is {store.schema.up}-up, "
-            "so they may not stand alike. Train it again with --up."
-        )
+def count_on_side(splits: dict[str, np.ndarray], side: str) -> int:
+    """Over all few-shot folds, if there are any."""
+    return sum(len(rows) for name, rows in splits.items() if name.endswith(side))
 
 
 def _mapped(dataset: h5py.Dataset, path: Path) -> np.ndarray:
     return np.asarray(np.memmap(path, dataset.dtype, "r", dataset.id.get_offset(), dataset.shape))
 
 
-def is_store(path: Path) -> bool:
-    try:
-        with h5py.File(path, locking=False) as file:
-            return "format_version" in file.attrs and "provenance" in file
-    except OSError:
-        return False
-
-
 def write_index(
-    file: h5py.File,
-    schema: Schema,
-    provenance: Provenance,
-    names: list[str],
-    sizes: np.ndarray,
-    labels: np.ndarray,
-    keys: np.ndarray,
-    splits: dict[str, np.ndarray],
+    file: h5py.File, schema: Schema, provenance: Provenance, texts: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> None:
     """Everything but the `points` and `parts` arrays."""
     file.attrs["format_version"] = FORMAT_VERSION
-    file["schema"] = json.dumps(dataclasses.asdict(schema))
-    file["provenance"] = json.dumps(dataclasses.asdict(provenance))
-    file["names"] = json.dumps(names)
-    file["offsets"] = np.concatenate([[0], np.cumsum(sizes)])
-    file["labels"], file["keys"] = labels, keys
-    for name, rows in splits.items():
-        file[f"splits/{name}"] = rows
+    described = {"schema": dataclasses.asdict(schema), "provenance": dataclasses.asdict(provenance), **texts}
+    file.update({name: json.dumps(content) for name, content in described.items()})
+    file.update(arrays)

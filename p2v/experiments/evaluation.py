@@ -1,51 +1,66 @@
-"""Scoring any model on any data."""
+"""Scoring any model on any data, and never on shapes whose labels it has trained on."""
 
-import numpy as np
-
-from p2v import fast
-from p2v.data.splits import Shapes, Splits, check_labels, split, usable
-from p2v.data.store import Store, check_up_axes
+from p2v.data.files.options import FileOptions
+from p2v.data.naming import open_data
+from p2v.data.schema import Schema
+from p2v.data.splits import Splits, Subset
+from p2v.data.store import Store
 from p2v.errors import P2VError
-from p2v.hardware import Hardware
+from p2v.inference.model import Model
 from p2v.progress import notice
 from p2v.tasks.task import Metrics
 from p2v.training.checkpoint import Checkpoint
 
 
-def test_shapes(checkpoint: Checkpoint, store: Store) -> Shapes:
-    """The data's test split or, if it came without one, every shape. Never those that the model trained on."""
-    task, schema = checkpoint.settings.task, checkpoint.schema
-    check_labels(store, task, classes_needed=1)
-    check_up_axes(schema, store)
+def open_described(data: str, given: FileOptions, assumed: FileOptions, wanted: str, model_up: str | None) -> Store:
+    """Open data, and say what it was taken to be."""
+    store = open_data(data, given, assumed, wanted)
+    for line in store.description():
+        notice(line)
+    if model_up and not (given.up or "up" in store.provenance.options | store.provenance.stated):
+        notice(f"Up axis: {Schema(up=model_up).describe_assumed_up()}.")
+    return store
+
+
+def open_for(model: Model, data: str, given: FileOptions) -> Store:
+    store = open_described(data, given, model.assumptions, "", model.schema.up)
+    model.schema.check_up(store.schema.up, store.name)
+    return store
+
+
+def unseen(shapes: Subset, checkpoint: Checkpoint) -> Subset:
+    """Without the shapes, and their copies, whose labels the model or its ancestors have trained on."""
+    if seen := int((is_seen := shapes.occur_in(checkpoint.trained_on(with_labels=True))).sum()):
+        notice(f"{seen:,} of {len(shapes):,} shapes are not scored, because the model has trained on their labels.")
+    shapes = shapes[~is_seen]
+    if met := int(shapes.occur_in(checkpoint.trained_on(with_labels=False)).sum()):
+        notice(
+            f"{met:,} of the {len(shapes):,} scored shapes were pre-trained on, without their labels. "
+            "The score holds for such shapes, and may be lower on new ones."
+        )
+    return shapes
+
+
+def scored_shapes(model: Model, store: Store) -> Subset:
+    """The data's test split or, if it came without one, every shape."""
     has_split = "test" in store.splits and not store.provenance.split_is_drawn
-    shapes = split(store, *(["test"] if has_split else store.splits))
-    total, shapes = len(shapes), shapes.without(checkpoint.seen)
-    if not has_split or len(shapes) < total:
-        notice(f"Scoring every shape that the model did not train on: {len(shapes):,} of {total:,}.")
-    shapes = usable(shapes, task)
+    if not has_split:
+        notice("No test split was given, so every shape is scored that the model did not train on.")
+    shapes = model.task.matched(unseen(Subset.of(store, *(["test"] if has_split else store.splits)), model.checkpoint))
     if not shapes:
         raise P2VError(f"{store.name} has no labelled shapes that the model did not train on.")
-    if task == "segmentation":
-        if unknown := sorted(set(store.schema.parts) - set(schema.parts)):
-            raise P2VError(f"The model does not know the part labels {unknown[:8]}. Fine-tune it on this data.")
-        if len(schema.classes) < 2:
-            return Shapes(store, shapes.rows, np.zeros(len(shapes), int))
-        if not store.schema.classes:
-            raise P2VError(
-                f"The model needs each shape's category. Sort the files into folders such as {schema.classes[0]}/."
-            )
-    return shapes.labelled_as(schema.classes)
+    return shapes
 
 
-def evaluate(checkpoint: Checkpoint, store: Store, hardware: Hardware, votes: int) -> Metrics:
-    task = fast.rewritten(checkpoint.task().to(hardware.device))
-    if votes > 1 and checkpoint.settings.task != "classification":
+def evaluate(model: Model, store: Store, votes: int) -> Metrics:
+    task = model.task
+    if votes > 1 and "eval.votes" in task.ignored:
         raise P2VError("Only classifiers vote. Leave out --votes.")
-    if checkpoint.settings.supervised:
-        scores = task.score(test_shapes(checkpoint, store), hardware, votes)
+    if task.targets:
+        scores = task.score(scored_shapes(model, store), model.hardware, votes)
     else:
-        check_up_axes(checkpoint.schema, store)
-        train, val, test = (split(store, name) for name in ("train", "val", "test"))
-        scores = task.evaluate(Splits(train or test, val, test if train else train, store.schema), hardware, True)
+        train, val, test = (Subset.of(store, name) for name in ("train", "val", "test"))
+        data = Splits(train or test, val, unseen(test, model.checkpoint) if train else train, store.schema)
+        scores = task.evaluate(data, model.hardware, final=True)
         scores |= {"accuracy": scores["probe_accuracy"]} if "probe_accuracy" in scores else {}
     return {**scores, "skipped_files": len(store.provenance.skipped)}

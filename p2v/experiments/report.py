@@ -1,35 +1,43 @@
 """Results as tables. The paper's figures appear only beside results that are comparable with them."""
 
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from p2v import recipe, tasks
 from p2v.errors import P2VError
-from p2v.experiments.study import PAPER_STUDIES, paper_figures
-from p2v.experiments.summary import SCORES, percent, summarize
+from p2v.experiments.paper import paper_figures
+from p2v.experiments.study import PAPER_STUDIES
+from p2v.experiments.summary import figure, grouped, summarize
 from p2v.files import read_json
-from p2v.tables import Table
+from p2v.tables import Figure, Table, duration
 from p2v.tasks.health import describe
-from p2v.training.run import RUNS, Run, runs_under
+from p2v.training.run import FIRST_REPEAT, RUNS, Run, defining, runs_under
 
 BEST_ON_TEST = "Best on test is the paper's protocol: the test split chooses the epoch, which flatters."
 NOT_COMPARABLE = "Not comparable with the paper: it used other data or settings."
+MAX_DIFFERENCES = 4  # shown to a person; CSV has them all
 
 
 def outcome(runs: list[Run]) -> dict[str, Any]:
     """What a training command reports."""
-    paper = paper_figures(runs[0].results()["lineage"])
-    return {**summarize(runs), "comparable": paper is not None, "paper": paper}
+    lineage = runs[0].results()["lineage"]
+    paper = paper_figures(lineage)
+    on_benchmark = bool(runs[0].record()["data"].get("layout") or lineage[-1]["benchmark"])
+    return {**summarize(runs), "on_benchmark": on_benchmark, "comparable": paper is not None, "paper": paper}
 
 
 def scores_table(title: str, scores: dict[str, Any]) -> Table:
-    columns = {"p2v": scores, "Best on test": scores.get("best_on_test"), "Paper": scores.get("paper")}
+    best_on_test = scores.get("best_on_test") if scores.get("on_benchmark") else None
+    columns = {"p2v": scores, "Best on test": best_on_test, "Paper": scores.get("paper")}
     shown = {name: column for name, column in columns.items() if column}
-    rows = [
-        [name, *(percent(column, key) for column in shown.values())] for key, name in SCORES.items() if key in scores
-    ]
-    if "instance_miou" in scores and len(scores.get("per_class", ())) > 1:
+    titles = {key: title for key, title in tasks.metric_titles().items() if key in scores}
+    rows = [[title, *(figure(column, key) for column in shown.values())] for key, title in titles.items()]
+    if "correct" not in scores and len(scores.get("per_class", ())) > 1:
         blank = [""] * (len(shown) - 1)
-        rows += [[f"  {name}", percent(scores["per_class"], name), *blank] for name in scores["per_class"]]
+        rows += [
+            [f"  {name}", figure({"score": score}, "score"), *blank] for name, score in scores["per_class"].items()
+        ]
     notes = []
     if "correct" in scores and "runs" not in scores:
         notes.append(f"In percent; {scores['correct']:,} of {scores['count']:,} correct.")
@@ -58,75 +66,123 @@ def cell_runs(record: Path, cell: dict[str, Any]) -> list[Run]:
 def study_table(path: Path) -> Table:
     record = read_json(path)
     metrics = [column["metric"] for column in record["columns"]]
-    rows, notes, comparable = [], [], True
-    for row in record["rows"]:
-        label = f"{row['label']} *" if row["assumed"] else row["label"]
-        cells = [outcome(runs) if (runs := cell_runs(path, cell)) else {} for cell in row["cells"]]
-        comparable &= all(cell["comparable"] for cell in cells if cell and "best_on_test" in cell)
-        ours = [percent(scores, metric) + _state(cell) for scores, metric, cell in zip(cells, metrics, row["cells"])]
-        best = [percent(scores.get("best_on_test", {}), metric) for scores, metric in zip(cells, metrics)]
-        paper = [percent(scores.get("paper") or {}, metric) for scores, metric in zip(cells, metrics)]
-        lines = [("p2v", [cell.strip() for cell in ours]), ("best on test", best), ("paper", paper)]
-        rows += [[label, source, *line] for source, line in lines if any(line) or source == "p2v"]
+    outcomes = [[outcome(runs) if (runs := cell_runs(path, c)) else {} for c in row["cells"]] for row in record["rows"]]
+    finetuned = [scores for cells in outcomes for scores in cells if "best_on_test" in scores]
+    on_benchmark = any(scores["on_benchmark"] for scores in finetuned)
+    comparable = on_benchmark and all(scores["comparable"] for scores in finetuned)
+    rows, notes = [], []
+    if comparable and record["quoted"]:
+        rows += [[row["label"], "quoted", *map(figure, row["paper"], metrics)] for row in record["quoted"]]
+        notes.append("Quoted: results of other papers, as the paper lists them.")
+    for row, cells in zip(record["rows"], outcomes):
+        label = f"{row['label']} *" if row["assumed"] and on_benchmark else row["label"]
+        rows.append([label, "p2v", *map(_with_state, map(figure, cells, metrics), row["cells"])])
+        for source, key in (("best on test", "best_on_test"), ("paper", "paper")) if on_benchmark else ():
+            line = [figure(scores.get(key) or {}, metric) for scores, metric in zip(cells, metrics)]
+            rows += [[label, source, *line]] if any(line) else []
         failure = next((cell["failure"] for cell in row["cells"] if cell["failure"]), None)
         notes += [f"{row['label']} failed: {failure}"] if failure else []
-    if comparable:
-        quoted = [[row["label"], "quoted", *map(percent, row["paper"], metrics)] for row in record["quoted"]]
-        rows = quoted + rows
-        notes += ["Quoted: results of other papers, as the paper lists them."] if quoted else []
-    if any(row["assumed"] for row in record["rows"]):
-        notes.append("* The paper does not give this row's settings; they are assumed.")
-    if any(row[1] == "best on test" for row in rows):
-        notes.append(BEST_ON_TEST)
-    if not comparable:
-        notes.append(NOT_COMPARABLE)
+    if any(len(cell["runs"]) < cell["planned"] for row in record["rows"] for cell in row["cells"]):
+        notes.append("Some runs of this study are not finished.")
+    if on_benchmark:
+        assumed = any(row["assumed"] for row in record["rows"])
+        notes += ["* The paper does not give this row's settings; they are assumed."] if assumed else []
+        notes += [BEST_ON_TEST] if comparable else [BEST_ON_TEST, NOT_COMPARABLE]
     return Table(record["title"], ["Row", "Source", *(column["title"] for column in record["columns"])], rows, notes)
 
 
-def _state(cell: dict[str, Any]) -> str:
-    done = len(cell["runs"])
-    if done == cell["planned"]:
-        return ""
-    return f" ({done} of {cell['planned']})" if done else " failed" if cell["failure"] else " to do"
+def _with_state(shown: Figure, cell: dict[str, Any]) -> Figure:
+    done, planned = len(cell["runs"]), cell["planned"]
+    if done == planned:
+        return shown
+    text = f"{shown} ({done} of {planned})" if done else "failed" if cell["failure"] else "to do"
+    return Figure(text, shown.value, shown.deviation)
 
 
-def runs_table(runs: list[Run]) -> Table:
+def runs_table(runs: list[Run], for_machines: bool) -> Table:
+    """A row for each set of runs that differ only in seed or fold, with the settings that set it apart."""
+    groups = grouped(runs)
+    differences = _differences([group[0] for group in groups])
+    keys = list(dict.fromkeys(key for own in differences for key in own))
     rows = []
-    for run in runs:
-        record = run.record()
-        if run.finished:
-            results = run.results()
-            key = next((key for key in ("accuracy", "instance_miou", "probe_accuracy") if key in results), "")
-            state = [SCORES.get(key, "finished"), percent(results, key)]
+    for group, own in zip(groups, differences):
+        record, finished = group[0].record(), [run for run in group if run.finished]
+        scores = summarize(finished) if finished else {}
+        task = tasks.kind_of(group[0].settings())
+        seconds = sum(run.results()["seconds"] for run in finished)
+        result = task.metrics[task.headline()] if task.headline() in scores else "finished"
+        if for_machines:
+            settings = [str(defining(group[0].settings()).get(key, "")) for key in keys]
         else:
-            epoch = max((row["epoch"] for row in run.metrics()), default=0)
-            state = [f"at epoch {epoch:.0f} of {record['settings']['train.epochs']}", ""]
-        rows.append([str(run.folder), record["data"]["name"], *state])
-    return Table("Runs", ["Run", "Data", "Result", "%"], rows)
+            words = [f"{key}={value:g}" if type(value) is float else f"{key}={value}" for key, value in own.items()]
+            settings = [", ".join(words[:MAX_DIFFERENCES]) + ", ..." * (len(words) > MAX_DIFFERENCES)] * bool(keys)
+        rows.append(
+            [
+                str(group[0].folder),
+                Figure(
+                    f"{len(finished)} of {len(group)}" if len(finished) < len(group) else str(len(group)), len(finished)
+                ),
+                record["data"]["name"],
+                record["parent"]["name"] if record["parent"] else "scratch",
+                *settings,
+                result if finished else f"{group[0].progress():.0%} done",
+                figure(scores, task.headline()),
+                Figure(duration(seconds), seconds) if finished else Figure(""),
+            ]
+        )
+    settings_header = keys if for_machines else ["Settings"] * bool(keys)
+    header = ["Run", "Runs", "Data", "From", *settings_header, "Result", "%", "Seconds" if for_machines else "Time"]
+    return Table("Runs", header, rows, ["Seeds and folds share a row. The time is that of all its training steps."])
+
+
+def _differences(runs: list[Run]) -> list[dict[str, Any]]:
+    """For each run, its settings that not all runs of its task share. The rarest come first."""
+    flats = [defining(run.settings().replace(FIRST_REPEAT)) for run in runs]
+
+    def compared(flat: dict[str, Any], key: str) -> Any:
+        """A warm-up that only follows the length of its run is no difference of its own."""
+        return round(flat[key] / flat["train.epochs"], 6) if key.endswith("_epochs") else flat[key]
+
+    counts: dict[tuple[str, str], Counter[Any]] = defaultdict(Counter)
+    for flat in flats:
+        for key in flat:
+            counts[flat["task"], key][compared(flat, key)] += 1
+    differences = []
+    for flat in flats:
+        shared_by = {key: counts[flat["task"], key][compared(flat, key)] for key in flat}
+        keys = [
+            key for key in flat if len(counts[flat["task"], key]) > 1 and len({f[key] for f in flats if key in f}) > 1
+        ]
+        differences.append({key: flat[key] for key in sorted(keys, key=shared_by.__getitem__)})
+    return differences
 
 
 def find_studies(name: str) -> list[Path]:
-    """The record of a study or, failing that, those of its variants, such as table5-small."""
-    for path in (Path(name), RUNS / "studies" / f"{name}.json"):
-        if path.suffix == ".json" and path.is_file() and path.resolve().parent.name == "studies":
-            return [path]
-    variants = (path for path in RUNS.glob("studies/*.json") if path.name.startswith(f"{name}-"))
-    return [] if runs_under(Path(name)) else sorted(variants)
+    """A study's record, by its name or its TOML file. Failing that, those of its variants, such as table5-small."""
+    if Path(name).suffix == ".json" and Path(name).is_file() and Path(name).resolve().parent.name == "studies":
+        return [Path(name)]
+    if name.lower().endswith(".toml") or (not Path(name).exists() and "/" in name):
+        name = recipe.name_of(Path(name.removesuffix(".toml") + ".toml").resolve())
+    records = sorted(RUNS.glob("studies/*.json"))
+    exact = [path for path in records if path.stem == name]
+    return exact or ([] if runs_under(Path(name)) else [path for path in records if path.stem.startswith(f"{name}-")])
 
 
-def tables(targets: list[str]) -> list[Table]:
+def tables(targets: list[str], for_machines: bool) -> list[Table]:
     """Of studies, runs, and folders of either."""
     studies, runs = [], []
     for target in targets or [str(RUNS)]:
         if named := find_studies(target):
             studies += named
         elif found := runs_under(Path(target)):
-            studies += sorted(Path(target).glob("studies/*.json"))
+            studies += [] if for_machines else sorted(Path(target).glob("studies/*.json"))
             runs += found
+        elif target in PAPER_STUDIES or target.lower().endswith(".toml"):
+            raise P2VError(f"{target} has not run yet. Run it with: p2v ablate {target}")
         elif Path(target).is_file():
             raise P2VError(f"{target} is a file. Pass a run's folder, or a study's name.")
-        elif target in PAPER_STUDIES:
-            raise P2VError(f"{target} has not run yet. Run it with: p2v ablate {target}")
         else:
             raise P2VError(f"There are no results in {target}. Train something first, as in: p2v demo")
-    return [*map(study_table, studies), *([runs_table(runs)] if runs else [])]
+    if for_machines and len(studies) + bool(runs) > 1:
+        raise P2VError(f"CSV holds one table. Pass runs alone, or one of: {', '.join(path.stem for path in studies)}")
+    return [*map(study_table, studies), *([runs_table(runs, for_machines)] if runs else [])]

@@ -1,19 +1,23 @@
 """A study as read from TOML: rows of pre-trainings, and columns of fine-tunings."""
 
 import dataclasses
-import functools
+import itertools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from p2v import recipe
-from p2v.errors import P2VError, nearest
-from p2v.experiments.stages import starting_from
-from p2v.experiments.summary import SCORES
-from p2v.settings import Settings, flatten
+from p2v import recipe, tasks
+from p2v.errors import P2VError, blaming, nearest
+from p2v.experiments.overlay import overlaid
+from p2v.experiments.plan import MAX_STAGES
+from p2v.experiments.requests import finetuning_name
+from p2v.experiments.resolution import task_of
+from p2v.recipe import Recipe
+from p2v.settings import checked, flatten
 
 Entry = TypeVar("Entry")
+Part = TypeVar("Part", "Row", "Column")
 PAPER_STUDIES = (*(f"table{number}" for number in range(1, 10)), "figure3", "figure6")
 
 
@@ -49,6 +53,7 @@ class StudyTable:
     quoted: list[dict[str, Any]] = field(default_factory=list)
     seeds: int = 1
     pretrain_each_seed: bool = False
+    sweep: dict[str, Any] = field(default_factory=dict)
     set: dict[str, Any] = field(default_factory=dict)
 
 
@@ -56,14 +61,14 @@ class StudyTable:
 class Row:
     name: str
     about: RowTable
-    settings: Settings | None  # None: no pre-training
+    recipe: Recipe | None  # None: no pre-training
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     about: ColumnTable
-    settings: Settings | None
+    recipe: Recipe | None
 
 
 @dataclass(frozen=True)
@@ -87,75 +92,113 @@ def _typed(kind: type[Entry], table: Any, path: Path) -> Entry:
         allowed = (int, float) if inner is float else get_origin(inner) or inner
         if type(value) is not outer or (allowed and not all(isinstance(entry, allowed) for entry in value)):
             raise P2VError(f"{path}: {key}={value!r} must be of type {types[key] if inner else outer.__name__}.")
-        if outer is int and value < 1:
-            raise P2VError(f"{path}: {key}={value} must be at least 1.")
+        if outer is int and not 1 <= value <= MAX_STAGES:
+            raise P2VError(f"{path}: {key}={value} must lie between 1 and {MAX_STAGES:,}.")
     return kind(**table)
 
 
 def load(name: str) -> Study:
     path = recipe.find(name)
+    about = _about(path)
+    quoted = [_typed(RowTable, row, path) for row in about.quoted]
+    study = Study(recipe.name_of(path), about, rows_of(path), columns_of(path), quoted)
+    return _swept(changed(study, dict(flatten(about.set)), str(path)), dict(flatten(about.sweep)), str(path))
+
+
+def _about(path: Path) -> StudyTable:
     table = recipe.read_toml(path)
     if not table.get("rows") or not table.get("columns"):
-        raise P2VError(f"{path} is not a study: it needs `rows` and [[columns]]. Studies: {', '.join(PAPER_STUDIES)}")
-    about = _typed(StudyTable, table, path)
-    rows = [_row(recipe.find(row, path)) for row in about.rows]
-    columns = [_column(_typed(ColumnTable, column, path), path) for column in about.columns]
-    study = Study(recipe.name_of(path), about, rows, columns, [_typed(RowTable, row, path) for row in about.quoted])
-    with recipe.blaming(path):
-        return changed(study, dict(flatten(about.set)))
+        raise P2VError(
+            f"{path} is not a study: it needs `rows` and [[columns]]. See the shipped ones with: p2v recipes"
+        )
+    return _typed(StudyTable, table, path)
 
 
-def _row(path: Path) -> Row:
-    about, name = _typed(RowTable, recipe.read_toml(path).get("row", {}), path), recipe.name_of(path)
-    about = dataclasses.replace(about, label=about.label or name)
-    settings = None if about.scratch else recipe.load(path)
+def rows_of(path: Path) -> list[Row]:
     # A row that repeats a main recipe takes its name, so that `p2v finetune` finds the run.
-    return Row(
-        next((main for main in ("point2vec", "data2vec-pc") if settings == _shipped(main)), name),
-        about,
-        settings,
-    )
+    names = {recipe.shipped(name).settings(): name for name in ("point2vec", "data2vec-pc")}
+    rows = []
+    for row in (recipe.find(name, path) for name in _about(path).rows):
+        about, name = _typed(RowTable, recipe.read_toml(row).get("row", {}), row), recipe.name_of(row)
+        about, own = dataclasses.replace(about, label=about.label or name), None if about.scratch else recipe.load(row)
+        rows.append(Row(names.get(own.settings(), name) if own else name, about, own))
+    return rows
 
 
-@functools.cache
-def _shipped(name: str) -> Settings:
-    return recipe.load(recipe.SHIPPED / f"{name}.toml")
+def columns_of(path: Path) -> list[Column]:
+    return [_column(_typed(ColumnTable, column, path), path) for column in _about(path).columns]
 
 
 def _column(about: ColumnTable, study: Path) -> Column:
-    if about.metric not in (*SCORES, "seconds"):
-        raise P2VError(f"{study}: unknown metric {about.metric}. The nearest is {nearest(about.metric, SCORES)}.")
+    metrics = [*tasks.metric_titles(), "seconds"]
+    if about.metric not in metrics:
+        raise P2VError(f"{study}: unknown metric {about.metric}. The nearest is {nearest(about.metric, metrics)}.")
     about = dataclasses.replace(about, title=about.title or about.metric)
     if not about.recipe:
         return Column("", about, None)
-    path = recipe.find(about.recipe, study)
-    settings = recipe.load(path)
-    with recipe.blaming(study):
-        settings = recipe.apply(settings, dict(flatten(about.set))).validate()
-    return Column(finetuning_name(recipe.name_of(path), settings), about, settings)
+    own = recipe.load(recipe.find(about.recipe, study)).changed(dict(flatten(about.set)), str(study))
+    if about.metric not in (*task_of(own).metrics, "seconds"):
+        raise P2VError(f"{study}: {about.recipe} has no {about.metric}. Set `metric` to {task_of(own).headline()}.")
+    return Column(finetuning_name(own.name, own.settings()), about, own)
 
 
-def finetuning_name(name: str, settings: Settings) -> str:
-    data = settings.data
-    if data.way:
-        return f"{name}-{data.way}way-{data.labels_per_class}shot"
-    return data.name if name == "scanobjectnn" and data.name.startswith(name) else name
+def _reaches(key: str, part: Row | Column) -> bool:
+    """A key applies to every stage that it means something to, or with `pretrain.` or `finetune.` to one kind."""
+    other_kind = "finetune." if isinstance(part, Row) else "pretrain."
+    if part.recipe is None or key.startswith(other_kind):
+        return False
+    return not _bare(key).startswith(task_of(part.recipe).ignored)
 
 
-def changed(study: Study, changes: dict[str, Any], epochs: int | None = None) -> Study:
-    """Keys apply to every stage, unless they begin with `pretrain.` or `finetune.`."""
+def _bare(key: str) -> str:
+    return key.removeprefix("pretrain.").removeprefix("finetune.")
 
-    def change(entry: Any, stage: str, other: str) -> Any:
-        own = {key.removeprefix(stage): value for key, value in changes.items() if not key.startswith(other)}
-        if entry.settings is None:
-            Settings().replace(own)  # still check the keys
-            return entry
-        settings = entry.settings if epochs is None else entry.settings.resized(epochs)
-        return dataclasses.replace(entry, settings=recipe.apply(settings, own).validate())
 
-    rows = [change(row, "pretrain.", "finetune.") for row in study.rows]
-    columns = [change(column, "finetune.", "pretrain.") for column in study.columns]
+def _changed(part: Part, changes: dict[str, Any], source: str, epochs: int | None = None) -> Part:
+    own = {_bare(key): value for key, value in changes.items() if _reaches(key, part)}
+    return dataclasses.replace(part, recipe=part.recipe and part.recipe.changed(own, source, epochs))
+
+
+def _check(study: Study, key: str, value: Any, source: str) -> None:
+    with blaming(source):
+        checked(_bare(key), value)
+        if not any(_reaches(key, part) for parts in (study.rows, study.columns) for part in parts):
+            raise P2VError(f"every stage of {study.name} would ignore {key}. Leave it out.")
+
+
+def changed(study: Study, changes: dict[str, Any], source: str, epochs: int | None = None) -> Study:
+    for key, value in changes.items():
+        _check(study, key, value, source)
+    rows = [_changed(row, changes, source, epochs) for row in study.rows]
+    columns = [_changed(column, changes, source, epochs) for column in study.columns]
     return dataclasses.replace(study, rows=rows, columns=columns)
+
+
+def _swept(study: Study, sweep: dict[str, Any], source: str) -> Study:
+    """Each key multiplies the rows that it reaches by its values or, if it reaches none, the columns."""
+    for key, values in sweep.items():
+        if not isinstance(values, list) or not values:
+            raise P2VError(f"{source}: sweep.{key} takes a list of values, as in sweep.mask.ratio = [0.45, 0.65].")
+        if len(study.rows) * len(study.columns) * len(values) > MAX_STAGES:
+            raise P2VError(f"{source}: the sweep makes over {MAX_STAGES:,} trainings. Ask for fewer values.")
+        for value in values:
+            _check(study, key, value, source)
+        field_name = "rows" if any(_reaches(key, row) for row in study.rows) else "columns"
+        variants = (_variants(part, key, values, source) for part in getattr(study, field_name))
+        study = dataclasses.replace(study, **{field_name: list(itertools.chain(*variants))})  # type: ignore[arg-type]
+    return study
+
+
+def _variants(part: Part, key: str, values: list[Any], source: str) -> list[Part]:
+    if not _reaches(key, part):
+        return [part]
+    variants = []
+    for value in values:
+        caption = "label" if isinstance(part, Row) else "title"
+        about = dataclasses.replace(part.about, **{caption: f"{getattr(part.about, caption)}, {_bare(key)}={value}"})  # type: ignore[arg-type]
+        name = f"{part.name}-{key.rpartition('.')[2]}-{Path(str(value)).name}"
+        variants.append(dataclasses.replace(_changed(part, {key: value}, source), name=name, about=about))
+    return variants
 
 
 def shrunk(study: Study) -> Study:
@@ -164,85 +207,30 @@ def shrunk(study: Study) -> Study:
         Row(
             f"small-{row.name}".removesuffix("-point2vec"),
             row.about,
-            row.settings and _small_pretraining(row.settings),
+            row.recipe and overlaid(row.recipe, "small", True),
         )
         for row in study.rows
     ]
     columns = [
-        Column(f"small-{column.name}", column.about, column.settings and _small_finetuning(column.settings))
+        Column(f"small-{column.name}", column.about, column.recipe and overlaid(column.recipe, "small", False))
         for column in study.columns
     ]
     return dataclasses.replace(study, name=f"{study.name}-small", rows=rows, columns=columns)
 
 
-def _small_pretraining(settings: Settings) -> Settings:
-    """`small`, with whatever sets the row's method apart from `point2vec`."""
-    paper, small = _shipped("point2vec"), _shipped("small")
-    if settings.model.dim == small.model.dim:
-        return settings
-    if settings.supervised:
-        length = {"train.steps": small.train.steps, "train.batch_size": small.train.batch_size}
-        return _small_finetuning(settings).replace({**length, "eval.votes": 1})
-    reference = paper.flat()
-    changes = {
-        key: value
-        for key, value in settings.flat().items()
-        if value != reference[key] and not key.startswith(("train.", "model.", "eval.", "data.name"))
-    }
-    for key in changes.keys() & {"decoder.depth", "teacher.target_layers"}:
-        changes[key] = math.ceil(changes[key] * small.flat()[key] / reference[key])
-    return small.replace({**changes, "data.name": settings.data.name}).validate()
-
-
-def _small_finetuning(settings: Settings) -> Settings:
-    kept = {key: value for key, value in settings.flat().items() if key.startswith("data.") or key == "eval.votes"}
-    del kept["data.points"], kept["data.sampling"]
-    return _shipped(f"small-{settings.task}").replace(kept)
-
-
 def on_data(study: Study, data: str) -> Study:
     """Every stage on the user's data. The paper's columns that then ask the same thing become one."""
-    study = changed(study, {"data.name": data})
+    study = changed(study, {"data.name": data}, recipe.COMMAND_LINE)
     columns: dict[str | int, Column] = {}
     for number, column in enumerate(study.columns):
-        about, settings = column.about, column.settings
-        if settings and study.name.removesuffix("-small") in PAPER_STUDIES:
-            way, shot = settings.data.way, settings.data.labels_per_class
-            title = f"{way}-way {shot}-shot" if way else SCORES[about.metric]
-            columns.setdefault(title, Column(column.name, dataclasses.replace(about, title=title), settings))
+        if column.recipe and study.name.removesuffix("-small") in PAPER_STUDIES:
+            few = column.recipe.settings().data
+            title = (
+                f"{few.way}-way {few.labels_per_class}-shot" if few.way else tasks.metric_titles()[column.about.metric]
+            )
+            columns.setdefault(
+                title, Column(column.name, dataclasses.replace(column.about, title=title), column.recipe)
+            )
         else:
             columns[number] = column
     return dataclasses.replace(study, name=f"{study.name}-{Path(data).resolve().stem}", columns=list(columns.values()))
-
-
-def _protocol(lineage: list[dict[str, Any]]) -> list[Any] | None:
-    """What must be equal for two results to be comparable. None if any data is not as published."""
-    if not all(entry.get("benchmark") for entry in lineage):
-        return None
-    free = ("seed", "data.fold", "data.name", "machine.")
-    flats = [Settings().replace(entry["settings"]).flat() for entry in lineage]
-    return [
-        (entry["benchmark"], {key: value for key, value in flat.items() if not key.startswith(free)})
-        for entry, flat in zip(lineage, flats)
-    ]
-
-
-@functools.cache
-def _paper_results() -> list[tuple[list[Any] | None, dict[str, float]]]:
-    results = []
-    for study in (load(str(recipe.SHIPPED / f"{name}.toml")) for name in PAPER_STUDIES):
-        for row in study.rows:
-            for number, column in enumerate(study.columns):
-                assert column.settings
-                first = [starting_from(row.settings, None)] if row.settings else []
-                chain = [*first, starting_from(column.settings, row.settings)]
-                lineage = [{"settings": settings.flat(), "benchmark": settings.data.name} for settings in chain]
-                results.append((_protocol(lineage), row.about.figures(number, column.about.metric)))
-    return results
-
-
-def paper_figures(lineage: list[dict[str, Any]]) -> dict[str, float] | None:
-    """What the paper reports for exactly this data and these settings. None if it did not run them."""
-    protocol = _protocol(lineage)
-    matches = [figures for known, figures in _paper_results() if known == protocol] if protocol else []
-    return {key: value for figures in matches for key, value in figures.items()} if matches else None

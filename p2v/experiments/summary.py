@@ -1,26 +1,27 @@
 """The results of several seeds or folds as one set of figures."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from p2v.training.run import Run
+from p2v import tasks
+from p2v.files import digest
+from p2v.tables import Figure
+from p2v.training.run import Run, identity
 
-SCORES = {
-    "accuracy": "Accuracy",
-    "voting_accuracy": "Accuracy with voting",
-    "class_accuracy": "Mean class accuracy",
-    "instance_miou": "Instance mIoU",
-    "class_miou": "Class mIoU",
-    "probe_accuracy": "Linear probe",
-    "untrained_probe_accuracy": "Linear probe, random weights",
-}
+
+def grouped(runs: Iterable[Run]) -> list[list[Run]]:
+    """Runs that differ only in seed or fold."""
+    groups: dict[str, list[Run]] = {}
+    for run in dict.fromkeys(runs):
+        groups.setdefault(digest(identity(run.record(), any_repeat=True)), []).append(run)
+    return list(groups.values())
 
 
 def mean_and_deviation(results: Sequence[dict[str, Any]]) -> dict[str, float]:
     """Each score's mean, and its sample deviation as `NAME_std` if there are several."""
     summary = {}
-    for key in (*SCORES, "seconds"):
+    for key in (*tasks.metric_titles(), "seconds"):
         if values := [result[key] for result in results if key in result]:
             summary[key] = statistics.fmean(values)
             if len(values) > 1:
@@ -39,10 +40,12 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     return {**summary, "runs": [str(run.folder) for run in runs]}
 
 
-def percent(scores: dict[str, Any], key: str) -> str:
-    """`87.5`, or `87.5 ± 0.3`. Seconds stay seconds."""
+def figure(scores: dict[str, Any], key: str) -> Figure:
+    """In percent, as `87.5` or `87.5 ± 0.3`. Seconds stay seconds."""
     if scores.get(key) is None:
-        return ""
+        return Figure("")
     scale, digits = (1, 0) if key == "seconds" else (100, 1)
-    deviation = scores.get(f"{key}_std")
-    return f"{scores[key] * scale:.{digits}f}" + ("" if deviation is None else f" ± {deviation * scale:.{digits}f}")
+    value, deviation = scores[key] * scale, scores.get(f"{key}_std")
+    if deviation is None:
+        return Figure(f"{value:.{digits}f}", value)
+    return Figure(f"{value:.{digits}f} ± {deviation * scale:.{digits}f}", value, deviation * scale)

@@ -1,4 +1,4 @@
-"""The timed jobs: real steps, from stored clouds to updated weights, on random points."""
+"""Timing real steps on random points, from stored clouds to updated weights, and estimating whole runs."""
 
 import itertools
 import logging
@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from p2v import recipe, tasks
-from p2v.data import catalog
-from p2v.data.batches import steps_per_epoch, to_device
-from p2v.data.store import Schema
+from p2v.data.batches import Batch, steps_per_epoch, to_device
+from p2v.data.benchmarks import catalog
+from p2v.data.schema import Schema
 from p2v.errors import P2VError
+from p2v.experiments.resolution import refuse_ignored, resolve, task_of
 from p2v.geometry.points import unit_sphere
 from p2v.geometry.sampling import farthest_points, random_start
 from p2v.hardware import Hardware, keep_freed_memory
@@ -37,6 +38,40 @@ RECIPES = {
 }
 
 
+def work_of(settings: Settings, training_shapes: int, test_shapes: int) -> float:
+    """A whole run's arithmetic, roughly, to compare runs by: a trained cloud costs three scored ones."""
+    train, every = settings.train, settings.eval.every_epochs
+    trained = train.epochs * steps_per_epoch(training_shapes, train.batch_size) * min(train.batch_size, training_shapes)
+    scorings = train.epochs / max(1, round(every)) if every else 1
+    per_scoring = test_shapes if tasks.kind_of(settings).targets else min(training_shapes, 3000)  # the probe's
+    return _forward_work(settings) * (3 * trained + scorings * per_scoring + (settings.eval.votes - 1) * test_shapes)
+
+
+def _forward_work(settings: Settings) -> float:
+    """Multiplications per cloud."""
+    model = settings.model
+    tokenizer = model.patch_size * model.tokenizer_width * (6 * model.tokenizer_width + 4 * model.dim)
+    head = 2 * settings.data.points * (2 * settings.head.width) ** 2 if tasks.kind_of(settings).labels_points else 0
+    return model.patches * (tokenizer + 12 * model.depth * model.dim**2) + head
+
+
+def work_per_second(settings: Settings, hardware: Hardware) -> float:
+    """From a few real steps. Compiling would take minutes, so on a card this is a lower bound."""
+    settings = settings.replace({"machine.compile": False})
+    job = Job("estimate", settings, min(settings.train.batch_size, 128 if hardware.cuda else 16), hardware)
+    workload, seconds = job.workload(), [0.0]
+    for _ in range(job.warm_up_steps):
+        workload()
+    while sum(seconds) < 0.5 and len(seconds) < 20:
+        seconds.append(job.seconds(workload))
+    return 3 * _forward_work(settings) * job.batch_size / statistics.median(seconds[1:])
+
+
+def _predict(model: Model, batch: Batch) -> object:
+    with torch.no_grad(), model.hardware.autocast():
+        return model.task.answers(model.task.view(batch), [], None)
+
+
 @dataclass(frozen=True)
 class Job:
     name: str
@@ -48,8 +83,10 @@ class Job:
     def named(
         cls, name: str, hardware: Hardware, recipe_name: str | None, changes: dict[str, Any], batch_size: int | None
     ) -> "Job":
-        settings = recipe.override(recipe.load(recipe_name or recipe.SHIPPED / f"{RECIPES[name]}.toml"), changes)
-        if name == "predict" and settings.task != "classification":
+        chosen = (recipe.load(recipe_name) if recipe_name else recipe.shipped(RECIPES[name])).changed(changes)
+        refuse_ignored(chosen)
+        settings = resolve(chosen, None)
+        if name == "predict" and task_of(chosen).targets != "classes":
             raise P2VError("The predict job needs a classification recipe.")
         size = batch_size or min(settings.train.batch_size, 512 if hardware.cuda else 32)
         return cls(name, settings, size, hardware)
@@ -72,7 +109,7 @@ class Job:
             "count": torch.full(size[:1], self.stored_points),
             "label": torch.randint(15, size[:1]),
         }
-        segments = settings.task == "segmentation"
+        segments = tasks.kind_of(settings).labels_points
         batch |= {"parts": torch.randint(50, size, dtype=torch.int32)} if segments else {}
         batch = to_device(batch, self.hardware.device)
         if self.name == "fps":
@@ -81,7 +118,7 @@ class Job:
         task = tasks.build(settings, schema)
         if self.name == "predict":
             model = Model(Checkpoint(settings, schema, task.state_dict(), []), self.hardware, "bench")
-            return lambda: model.class_probabilities(batch)
+            return lambda: _predict(model, batch)
         step, numbers = Step(task, self.hardware, steps_per_epoch=10**6), itertools.count()
         return lambda: step(batch, next(numbers))
 

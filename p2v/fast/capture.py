@@ -125,3 +125,18 @@ class Captured:
             restore_state()
 
         return restore
+
+
+class CapturedPrediction:
+    """Captures a function of a view's points. Batches are padded to a power of two, so few graphs serve all."""
+
+    def __init__(self) -> None:
+        self.captured: Captured | None = None
+
+    def __call__(self, function: Callable[[Inputs], Tensor], seen: Inputs) -> Tensor:
+        self.captured = self.captured or Captured(function, "prediction")
+        points = seen["points"]
+        # A captured call reuses its tensors, so they must outlive a caller's inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            rows = torch.arange(1 << (len(points) - 1).bit_length(), device=points.device) % len(points)
+            return self.captured({"points": points[rows]})[: len(points)]

@@ -24,6 +24,8 @@ def random_start(points: Tensor) -> Tensor:
 def farthest_points(points: Tensor, count: int, start: Tensor) -> Tensor:
     """(B, count) distinct indices, beginning at `start`, each the farthest from those before it."""
     points = points.detach()
+    if torch.compiler.is_exporting():  # as one operator, which inference/export.py defines, and not a thousand
+        return torch.ops.p2v.farthest_points(points, tie_break(points), start, count)
     if on_cpu(points):
         with full_precision(points):
             return _farthest_on_cpu(points, count, start)

@@ -8,35 +8,36 @@ from pathlib import Path
 
 import numpy as np
 
-from p2v.data.reading import Shape
+from p2v.data.files.reading import Shape
 from p2v.errors import P2VError
-from p2v.files import FORMAT_VERSION, check_version, replacing
-from p2v.inference.model import Model
+from p2v.files import FORMAT_VERSION, check_version
+from p2v.inference.model import Model, patch_centers, point_features
 from p2v.models.backbone import max_and_mean
+from p2v.outputs import Output
 from p2v.progress import track
 
 DUPLICATE_SHARE = 0.04
 
 
-def write_collection(path: Path, model: Model, shapes: Iterable[Shape], level: str, up: str | None) -> int:
+def write_collection(output: Output, model: Model, shapes: Iterable[Shape], level: str, up: str | None) -> int:
     """The number of shapes written. Vectors wait on disk, since NPY needs their number first."""
     files, lengths, centers, row_shape = [], [0], [], ()
-    with replacing(path) as temporary, tempfile.TemporaryFile(dir=path.parent) as vectors:
+    with output.writing() as temporary, tempfile.TemporaryFile(dir=temporary.parent) as vectors:
         for shape, encoded in model.encoded(shapes):
-            tokens = max_and_mean(encoded.tokens) if level == "shape" else encoded.tokens
+            tokens = max_and_mean(encoded["tokens"]) if level == "shape" else encoded["tokens"]
             lengths.append(0)
-            for piece in model.point_features(shape, encoded, up) if level == "point" else [tokens.cpu().numpy()]:
+            for piece in point_features(shape, encoded) if level == "point" else [tokens.cpu().numpy()]:
                 vectors.write(piece.astype("<f4").tobytes())
                 lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]
             files.append(shape.name)
-            centers += [model.patch_centers(shape, encoded, up)] if level == "patch" else []
+            centers += [patch_centers(shape, encoded)] if level == "patch" else []
         if not files:
             raise P2VError("No shape could be read, so nothing was written.")
         location = Path(model.name).resolve() if Path(model.name).exists() else model.name
         facts = {"model": str(location), "fingerprint": model.fingerprint(), "level": level, "up": up or ""}
         extras = {"patch": {"centers": centers}, "point": {"offsets": np.cumsum(lengths)}}.get(level, {})
         with temporary.open("wb") as file:
-            np.savez(file, format_version=FORMAT_VERSION, files=files, **facts, **extras)  # type: ignore[arg-type]
+            np.savez(file, format_version=FORMAT_VERSION, files=files, stamp=output.stamp.encode(), **facts, **extras)  # type: ignore[arg-type]
         with (
             zipfile.ZipFile(temporary, "a") as archive,
             archive.open("embeddings.npy", "w", force_zip64=True) as entry,
@@ -79,7 +80,7 @@ class Collection:
 
     def nearest(self, model: Model, shapes: Iterable[Shape], top: int) -> Iterator[tuple[str, list[tuple[str, float]]]]:
         for shape, encoded in model.encoded(shapes):
-            similarities = self.vectors @ _unit(max_and_mean(encoded.tokens).cpu().numpy())[0]
+            similarities = self.vectors @ _unit(max_and_mean(encoded["tokens"]).cpu().numpy())[0]
             best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
             best = best[np.lexsort((best, -similarities[best]))]
             yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]

@@ -5,22 +5,19 @@ import io
 import json
 import logging
 import warnings
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from p2v import fast
-from p2v.data.cloud import SHUFFLE_MODULUS, SHUFFLE_STEP, TO_Y_UP
+from p2v.data.batches import width_of
+from p2v.data.files.frame import turned
+from p2v.data.files.ordering import SHUFFLE_MODULUS, SHUFFLE_STEP
 from p2v.errors import require
-from p2v.files import replacing
-from p2v.geometry.points import bounding_sphere, squared_norm, take, tie_break
-from p2v.geometry.sampling import farthest_points_plain, outermost
+from p2v.geometry.points import bounding_sphere, take
+from p2v.geometry.sampling import farthest_points_plain
 from p2v.inference.model import Model
-from p2v.models.backbone import max_and_mean
-from p2v.tasks.classification import Classification
-from p2v.tasks.encoded import Encoded
-from p2v.tasks.segmentation import Segmentation
+from p2v.outputs import Output
 
 
 @torch.library.custom_op("p2v::farthest_points", mutates_args=())
@@ -34,75 +31,51 @@ def _(points: Tensor, bias: Tensor, start: Tensor, count: int) -> Tensor:
     return start.new_empty(points.shape[0], count)
 
 
-def _sampled(points: Tensor, start: Tensor, count: int) -> Tensor:
-    return take(points, _farthest(points, tie_break(points), start, count))
-
-
 def _ascending(keys: Tensor) -> Tensor:
     return keys.topk(keys.shape[-1], largest=False).indices  # ONNX keeps ties in order
 
 
 class _Graph(nn.Module):
-    """`clean`, `fixed_sample` and the model, for clouds with nothing to drop or fill in."""
+    """Cleaning, for clouds with nothing to drop or fill in, and then the task's view and outputs."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, up: str | None) -> None:
         super().__init__()
-        self.task, self.data, self.schema = fast.rewritten(model.checkpoint.task()), model.settings.data, model.schema
+        self.task, self.up = fast.rewritten(model.checkpoint.task()), up
+        self.width = width_of(model.settings.data, model.schema.pool)
 
     def forward(self, points: Tensor, category: Tensor | None = None) -> tuple[Tensor, ...]:
-        axes, signs = TO_Y_UP[self.schema.up or "y"]
-        points = torch.stack([points[..., axis] * sign for axis, sign in zip(axes, signs)], 2).double()
+        points = turned(points, self.up).double()
         center, radius = bounding_sphere(points)
-        stored = ((points - center) / radius).float().double()
-        sample = self._sample(points, stored)
-        origin, radius = bounding_sphere(sample)
-        sample = (sample - origin) / radius
-        backbone = self.task.backbone
-        centers = _sampled(sample, outermost(sample), backbone.patches)
-        if isinstance(self.task, Segmentation):
-            encoded = Encoded(self.task.tokens(sample, centers), centers, origin, radius)
-            guessed = self.task.category_probabilities(encoded).argmax(1)
-            category = guessed if category is None else torch.where(category < 0, guessed, category)
-            return self.task.piece_probabilities(encoded, stored, category), category
-        embedding = max_and_mean(backbone(sample, centers))
-        if isinstance(self.task, Classification):
-            return self.task.head(embedding).softmax(1), embedding
-        return (embedding,)
-
-    def _sample(self, points: Tensor, stored: Tensor) -> Tensor:
-        both = torch.cat([points, stored], 2)
+        cloud = ((points - center) / radius).float()
+        both = torch.cat([points, cloud.double()], 2)
         for axis in (2, 1, 0):
             both = take(both, _ascending(both[..., axis]))
-        shuffle = _ascending(torch.arange(points.shape[1]) * SHUFFLE_STEP % SHUFFLE_MODULUS)
-        if self.data.sampling == "random":
-            return both[..., 3:].index_select(1, shuffle[: self.data.points])
-        pooled = both[..., 3:].index_select(1, shuffle[: torch.sym_min(points.shape[1], self.schema.pool)])
-        return _sampled(pooled, (squared_norm(pooled) - tie_break(pooled)).argmax(1), self.data.points)
+        order = _ascending(torch.arange(points.shape[1]) * SHUFFLE_STEP % SHUFFLE_MODULUS)
+        kept = both[..., 3:].index_select(1, order[: torch.sym_min(points.shape[1], self.width)])
+        batch = {"points": kept, "count": torch.full(points.shape[:1], kept.shape[1])}
+        return self.task.exported(self.task.view(batch), cloud, category)
 
 
-def export_onnx(model: Model, path: Path) -> None:
+def export_onnx(model: Model, output: Output, up: str | None) -> None:
     for package in ("onnx", "onnxscript"):
         require(package, "export", "ONNX export")
     from p2v.inference import onnx_sampling
 
-    schema, task, size = model.schema, model.settings.task, model.settings.data.points
+    schema, task, size, up = model.schema, model.task, model.settings.data.points, up or model.schema.up
+    schema.check_up(up, "its input")
     free = torch.export.Dim.DYNAMIC
     inputs, shapes = {"points": torch.rand(2, size + 7, 3)}, [{0: free, 1: free}]
-    if task == "segmentation" and len(schema.classes) > 1:
+    if len(task.categories()) > 1:
         inputs, shapes = {**inputs, "category": torch.zeros(2, dtype=torch.long)}, [*shapes, {0: free}]
-    outputs = {
-        "classification": ["probabilities", "embedding"],
-        "segmentation": ["probabilities", "category_used"],
-    }
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            _Graph(model).eval(),
+            _Graph(model, up).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=outputs.get(task, ["embedding"]),
+            output_names=list(task.outputs),
             dynamic_shapes=shapes,
             opset_version=18,
             custom_translation_table={torch.ops.p2v.farthest_points.default: onnx_sampling.farthest_points},
@@ -111,8 +84,8 @@ def export_onnx(model: Model, path: Path) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    facts = {"classes": model.classes, "parts": schema.parts if task == "segmentation" else []}
+    facts = {"classes": model.classes, "parts": schema.parts if task.labels_points else []}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in facts.items()})
-    program.model.metadata_props.update(task=task, up=schema.up or "", min_points=str(size))
-    with replacing(path) as temporary:
+    program.model.metadata_props.update(task=model.settings.task, up=up or "", min_points=str(size), stamp=output.stamp)
+    with output.writing() as temporary:
         temporary.write_bytes(program.model_proto.SerializeToString())

@@ -1,56 +1,114 @@
 """Files, folders and arrays as a stream of clean shapes. Nothing here imports torch."""
 
+import dataclasses
+import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from p2v.data.reading import SUFFIXES, Item, Options, Shape, holds_shapes, in_ranges, likely_notes, read, walk
-from p2v.data.workers import in_groups, in_parallel
+import numpy as np
+
+from p2v.data import shelf
+from p2v.data.benchmarks.layouts import recognise
+from p2v.data.files.arrays import from_table
+from p2v.data.files.listing import list_shapes, names_in, require_shapes, walk
+from p2v.data.files.manifest import Entry
+from p2v.data.files.options import FileOptions
+from p2v.data.files.reading import Shape, cleaned, in_ranges, read
+from p2v.data.files.tally import Tally, counted
+from p2v.data.files.workers import in_groups, in_parallel
+from p2v.data.schema import Schema
+from p2v.data.store import Provenance
 from p2v.errors import P2VError
-from p2v.progress import notice
+from p2v.progress import notice, track
 
 
-def find_items(paths: Iterable[str | os.PathLike[str]]) -> list[Item]:
-    items = []
-    for path in map(Path, paths):
-        if not path.exists():
+class Inputs:
+    """Reads with the same options as a data set would: the user's, then the layout's, then the `assumed` ones."""
+
+    def __init__(self, given: FileOptions, assumed: FileOptions, schema: Schema | None) -> None:
+        self.given, self.assumed, self.schema = given, assumed, schema
+        self.tally = Tally()
+        self._axes: Counter[str] = Counter()
+        self._names_in = functools.cache(names_in)
+
+    @functools.cached_property
+    def _declared(self) -> list[Provenance]:
+        return list(shelf.declared().values())
+
+    def entries(self, paths: Iterable[str | os.PathLike[str]]) -> list[Entry]:
+        return [part for path in paths for entry in self._listed(Path(path)) for part in in_ranges(entry)]
+
+    def _listed(self, path: Path) -> Iterator[Entry]:
+        if not os.path.lexists(path):
             raise P2VError(f"There is no file or folder {path}.")
-        files = [file for file in walk(path) if holds_shapes(file)] if path.is_dir() else [path]
-        if not files:
-            raise P2VError(f"{path} has no point clouds or meshes. p2v reads {' '.join(SUFFIXES)}")
-        optional = likely_notes(files, in_folder=[file.parent != path for file in files])
-        items += [Item(file, str(file), optional=is_optional) for file, is_optional in zip(files, optional)]
-    return [part for item in items for part in in_ranges(item)]
+        given = self.given.or_else(shelf.declared_options(path, self._declared))
+        files, root = (walk(path), path) if path.is_dir() else ([path], None)
+        manifest = require_shapes(list_shapes(files, root, given, self._names_in), path)
+        self.tally.add_left_out(manifest.left_out)
+        published: dict[Path, Entry] = {}
+        with suppress(P2VError):  # a benchmark that is not whole is only files
+            published = {entry.path: entry for benchmark in recognise(files) for entry in benchmark.entries}
+        for entry in manifest.entries:
+            known = published.get(entry.path, entry)
+            options = self._options(given.or_else(known.options), entry.name)
+            yield dataclasses.replace(entry, options=options, published=known.published, among=known.among)
+
+    def _options(self, said: FileOptions, name: str) -> FileOptions:
+        options = said.or_else(self.assumed)
+        if self.schema:
+            self.schema.check_up(options.up, name)
+            self._axes[said.up or self.schema.describe_assumed_up(self.assumed.up)] += 1
+        return options
+
+    def shape_of(self, array: np.ndarray, name: str) -> Shape:
+        options = self._options(self.given, name)
+        try:
+            return cleaned(Shape(name, content=from_table(array, options)), options)
+        except P2VError as error:
+            return Shape(name, problem=str(error))
+
+    def read_ahead(self, entries: list[Entry], originals: bool) -> Iterator[Shape]:
+        """On all cores. Without `originals`, shapes come without their file's content, which is costly to send."""
+        groups = in_groups(entries, 64)
+        with track("Reading", len(entries), "files") as advance:
+            for group, shapes in zip(groups, in_parallel(functools.partial(_read_group, originals), groups)):
+                yield from shapes
+                advance(len(group), "")
+
+    def counting(self, shapes: Iterable[Shape], model_points: int) -> Iterator[Shape]:
+        """Pass on all but the clutter, and say once at the end what the shapes were taken to be."""
+        sparse = []
+        for shape in shapes:
+            if shape.is_clutter:
+                self.tally.add_clutter(shape.name)
+                continue
+            if shape.cloud:
+                self.tally.add_shape(shape.cloud.dropped, shape.cloud.facts)
+                sparse += (
+                    [(len(shape.cloud.points), shape.name)] if len(shape.cloud.points) < 0.9 * model_points else []
+                )
+            yield shape
+        axes = f" Up axis: {'; '.join(self._axes)}." if self._axes else ""
+        for line in [f"Read {counted(self.tally.shapes, 'shape')}.{axes}", *self.tally.lines()]:
+            notice(line)
+        if sparse:
+            fewest, name = min(sparse)
+            which = f"{name} has" if len(sparse) == 1 else f"{len(sparse):,} clouds have as few as"
+            notice(f"{which} {fewest:,} points, and the model was trained on {model_points:,}. Expect less accuracy.")
 
 
-def _read_group(options: Options, originals: bool, items: list[Item]) -> list[Shape]:
-    shapes = [shape for item in items for shape in read(item, options)]
+def _read_group(originals: bool, entries: list[Entry]) -> list[Shape]:
+    shapes = [shape for entry in entries for shape in read(entry)]
     for shape in shapes if not originals else ():
-        shape.geometry = None  # costly to send between processes
+        shape.content = None
     return shapes
 
 
-def read_ahead(items: Sequence[Item], options: Options, originals: bool) -> Iterator[tuple[int, list[Shape]]]:
-    """A number of items at a time, and their shapes."""
-    groups = in_groups(items, 64)
-    return zip(map(len, groups), in_parallel(partial(_read_group, options, originals), groups))
-
-
-def with_notices(shapes: Iterable[Shape], points: int) -> Iterator[Shape]:
-    """Pass shapes on, and say once at the end what cleaning did to them."""
-    dropped: Counter[str] = Counter()
-    sparse = []
+def all_readable(shapes: Iterable[Shape]) -> Iterator[Shape]:
     for shape in shapes:
-        if shape.cloud:
-            dropped.update(shape.cloud.dropped)
-            if len(shape.cloud.points) < 0.9 * points:
-                sparse.append((len(shape.cloud.points), shape.name))
+        if shape.problem:
+            raise P2VError(f"{shape.name} {shape.problem}.")
         yield shape
-    if dropped:
-        notice(f"Points dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items())}.")
-    if sparse:
-        fewest, name = min(sparse)
-        which = f"{name} has" if len(sparse) == 1 else f"{len(sparse):,} clouds have as few as"
-        notice(f"{which} {fewest:,} points, and the model was trained on {points:,}. Expect less accuracy.")

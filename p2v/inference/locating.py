@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from p2v import recipe
-from p2v.data import catalog
+from p2v.data.benchmarks import catalog
 from p2v.errors import P2VError
 from p2v.progress import notice
 from p2v.training.checkpoint import Checkpoint
@@ -33,12 +33,12 @@ def read_model(model: str | Path) -> Checkpoint:
 def _released(name: str) -> Checkpoint:
     entry = catalog.entries()[name]
     if not catalog.model_path(name).exists():
-        from p2v.data.download import fetch
+        from p2v.data.benchmarks.download import fetch
 
         notice(f"Downloading {name}. {catalog.content()['terms'][entry['terms']]['text']}")
         fetch(name)
     checkpoint = Checkpoint.read(catalog.model_path(name), is_released=True)
     if "recipe" not in entry:
         return checkpoint
-    settings = recipe.load(recipe.SHIPPED / f"{entry['recipe']}.toml")
+    settings = recipe.shipped(entry["recipe"]).settings()
     return dataclasses.replace(checkpoint, lineage=[{"settings": settings.flat(), "benchmark": settings.data.name}])

@@ -1,5 +1,6 @@
 """Pictures of clouds: masking (Figure 4), features as colours (Figure 5) and parts (Figure 7)."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from p2v.data.batches import collate
-from p2v.data.cloud import normalize
-from p2v.data.reading import Shape
-from p2v.data.views import fixed_sample
+from p2v.data.batches import Batch, collate
+from p2v.data.files.content import Content
+from p2v.data.files.options import POOL
+from p2v.data.files.reading import Shape
+from p2v.data.views import view
 from p2v.errors import P2VError
 from p2v.geometry.grouping import nearest_points
 from p2v.geometry.points import take
 from p2v.geometry.sampling import farthest_points, outermost
-from p2v.inference.model import Model
-from p2v.inference.ply import OutputNames, part_colors, write_ply
+from p2v.inference.model import Model, features_at, point_features
+from p2v.inference.ply import part_colors, write_ply
+from p2v.outputs import OutputFolder
 from p2v.plots.canvas import figure
 from p2v.settings import Settings
-from p2v.tasks.encoded import Encoded
 from p2v.tasks.pretext import masking_order
 
 Panel = tuple[str, np.ndarray, np.ndarray]  # title, y-up points, colours
@@ -60,7 +62,7 @@ def masking(shapes: Sequence[Shape], settings: Settings) -> Any:
     visible = settings.model.patches - settings.masked_patches
     for shape in shapes:
         assert shape.cloud
-        points = fixed_sample(collate([(shape.cloud.points, None)], settings.data.points), settings.data)
+        points = view(collate([(shape.cloud.points, None)], settings.data.points), settings.data, POOL)["points"]
         centers = take(points, farthest_points(points, settings.model.patches, outermost(points)))
         centers = take(centers, masking_order(centers, settings.mask.strategy))
         seen = points[0, nearest_points(centers[:, :visible], points, settings.model.patch_size).unique()].numpy()
@@ -78,39 +80,44 @@ def masking(shapes: Sequence[Shape], settings: Settings) -> Any:
     return _grid(panels, 3)
 
 
-def _as_colors(encoded: Encoded) -> Encoded:
+def _as_colors(encoded: Batch) -> Batch:
     """The tokens' three principal components, each stretched to 0..1."""
-    tokens = encoded.tokens[0].cpu() - encoded.tokens[0].cpu().mean(0)
+    tokens = encoded["tokens"][0].cpu() - encoded["tokens"][0].cpu().mean(0)
     axes = torch.linalg.svd(tokens, full_matrices=False).Vh[:3]
     components = tokens @ axes.T
     components = components * (components**3).sum(0).sign()  # the sign of an axis is arbitrary
     low, high = components.aminmax(dim=0)
-    return encoded._replace(tokens=((components - low) / (high - low).clamp(min=1e-9))[None].to(encoded.tokens))
+    return {**encoded, "tokens": ((components - low) / (high - low).clamp(min=1e-9))[None].to(encoded["tokens"])}
 
 
-def features(model: Model, shapes: Sequence[Shape], up: str | None, ply_names: OutputNames) -> Any:
+def features(model: Model, shapes: Sequence[Shape], outputs: OutputFolder) -> Any:
     panels = []
     for shape, encoded in model.encoded(shapes):
-        assert shape.geometry and shape.cloud
+        assert shape.content and shape.cloud
         colored = _as_colors(encoded)
-        colors = np.concatenate(list(model.point_features(shape, colored, up))).clip(0, 1)
-        write_ply(ply_names(shape.name), shape.geometry, colors)
+        colors = np.concatenate(list(point_features(shape, colored))).clip(0, 1)
+        write_ply(outputs.output_for(shape.name), shape.content, colors)
         # A mesh's vertices are not its shape, so the picture shows its sampled surface.
-        surface = torch.from_numpy(shape.cloud.points)[None].to(model.hardware.device)
-        panels.append((_title(shape), shape.cloud.points, colored.at(surface)[0].cpu().numpy().clip(0, 1)))
+        points = shape.cloud.points[:MAX_DRAWN]
+        panels.append((_title(shape), points, features_at(points, colored).clip(0, 1)))
     return _grid(panels, min(len(panels), 4))
 
 
-def parts(model: Model, shapes: Sequence[Shape], up: str | None) -> Any:
-    if model.settings.task != "segmentation":
+def parts(model: Model, shapes: Sequence[Shape]) -> Any:
+    if not model.task.labels_points:
         raise P2VError(f"{model.name} is not a segmenter. Train one with: p2v finetune --task segmentation")
     panels: list[Panel] = []
-    for shape, answer in model.predictions(shapes, up):
-        assert shape.geometry and shape.cloud
-        points = normalize(shape.geometry.points[:, :3], shape.cloud.center, shape.cloud.radius, up or model.schema.up)
-        truth = shape.geometry.labels
+    for shape, answer in model.predictions(map(_as_its_cloud, shapes)):
+        assert shape.cloud
+        points, truth = shape.cloud.points, shape.cloud.parts
         if truth is not None:
             panels.append((f"{_title(shape)}: truth", points, part_colors(truth)))
         title = _title(shape) if truth is None else f"predicted, {(answer.labels == truth).mean():.0%} agree"
         panels.append((title, points, part_colors(answer.labels)))
     return _grid(panels, min(len(panels), 4))
+
+
+def _as_its_cloud(shape: Shape) -> Shape:
+    """So that a segmenter labels the clean points, or a mesh's sampled surface, and not what the file lists."""
+    assert shape.cloud
+    return dataclasses.replace(shape, content=Content(shape.cloud.frame.to_file(shape.cloud.points)))

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from p2v import tasks
 from p2v.errors import P2VError
 from p2v.experiments.report import cell_runs, find_studies
-from p2v.experiments.summary import SCORES, summarize
-from p2v.files import digest, read_json
+from p2v.experiments.summary import grouped, summarize
+from p2v.files import read_json
 from p2v.plots.canvas import figure
-from p2v.training.run import Run, identity, runs_under
+from p2v.training.run import Run, runs_under
 
 
 def _find_study(name: str) -> Path | None:
@@ -22,9 +23,8 @@ def _find_study(name: str) -> Path | None:
 
 
 def _groups(targets: list[str]) -> dict[str, list[Run]]:
-    """Runs that differ only in seed or fold share a curve."""
+    """The runs that share a curve, by its label."""
     groups: dict[str, list[Run]] = defaultdict(list)
-    labels: dict[str, str] = {}
     for target in targets:
         if study := _find_study(target):
             record = read_json(study)
@@ -35,37 +35,44 @@ def _groups(targets: list[str]) -> dict[str, list[Run]]:
                     groups[label] += cell_runs(study, cell)
         elif not runs_under(Path(target)):
             raise P2VError(f"{target} is neither a run folder nor a study that has run. See: p2v report")
-        for run in runs_under(Path(target)):
-            key = digest({**identity(run.record()), "seed": 0, "data.fold": 0})
-            groups[labels.setdefault(key, str(run.folder))].append(run)
-    return groups
+    loose = grouped(run for target in targets for run in runs_under(Path(target)))
+    return {label: runs for label, runs in groups.items() if runs} | {str(runs[0].folder): runs for runs in loose}
 
 
 def curves(targets: list[str], metric: str | None) -> Any:
-    histories = {label: [run.metrics() for run in runs] for label, runs in _groups(targets).items() if runs}
-    logged = [{key for row in history for key in row} for group in histories.values() for history in group]
-    shared = set.intersection(*logged) - {"step", "epoch"} if logged else set()
-    metric = metric or next((key for key in ("accuracy", "instance_miou") if key in shared), "loss")
-    if metric not in shared:
-        raise P2VError(
-            f"Not all of these runs have logged {metric}. They share: {', '.join(sorted(shared)) or 'nothing yet'}"
-        )
-    drawn = figure(7, 4.2)
-    axes, scale = drawn.subplots(), 100 if metric in SCORES else 1
-    for label, group in histories.items():
+    """A panel for each task, since their losses and scores mean different things."""
+    panels: dict[tuple[str, str], dict[str, list[Any]]] = defaultdict(dict)
+    logged: set[str] = set()
+    for label, runs in _groups(targets).items():
+        settings, histories = runs[0].settings(), [run.metrics() for run in runs]
+        task, keys = tasks.kind_of(settings), {key for history in histories for row in history for key in row}
+        logged |= keys - {"step", "epoch"}
+        shown = metric or (task.headline() if task.targets and task.headline() in keys else "loss")
+        if shown in keys:
+            panels[settings.task, shown][label] = histories
+    if not panels:
+        raise P2VError(f"None of these runs has logged {metric or 'anything'}. They have: {', '.join(sorted(logged))}")
+    drawn = figure(7, 4.2 * len(panels))
+    for number, ((task_name, shown), groups) in enumerate(panels.items(), 1):
+        _draw_curves(drawn.add_subplot(len(panels), 1, number, title=task_name), groups, shown)
+    return drawn
+
+
+def _draw_curves(axes: Any, groups: dict[str, list[Any]], metric: str) -> None:
+    title = tasks.metric_titles().get(metric)
+    for label, group in groups.items():
         by_epoch = defaultdict(list)
         for row in (row for history in group for row in history if row.get(metric) is not None):
-            by_epoch[row["epoch"]].append(row[metric] * scale)
+            by_epoch[row["epoch"]].append(row[metric] * (100 if title else 1))
         epochs = sorted(by_epoch)
         mean = np.array([np.mean(by_epoch[epoch]) for epoch in epochs])
         deviation = np.array([np.std(values, ddof=len(values) > 1) for values in map(by_epoch.get, epochs) if values])
         label += f" ({len(group)} runs)" if len(group) > 1 else ""
         (line,) = axes.plot(epochs, mean, label=label, marker="." if len(epochs) < 30 else None)
         axes.fill_between(epochs, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2, linewidth=0)
-    axes.set(xlabel="Epoch", ylabel=f"{SCORES[metric]} (%)" if metric in SCORES else metric)
+    axes.set(xlabel="Epoch", ylabel=f"{title} (%)" if title else metric)
     axes.grid(alpha=0.3)
     axes.legend()
-    return drawn
 
 
 def efficiency(name: str) -> Any:
@@ -86,7 +93,8 @@ def efficiency(name: str) -> Any:
             raise P2VError(f"{name} has no finished results for {column['title']} yet.")
         for label, points in lines.items():
             axes.errorbar(*100 * np.array(sorted(points)).T, label=label, marker="o", capsize=3)
-        axes.set(title=column["title"], xlabel="Pre-training data (%)", ylabel=f"{SCORES.get(metric, metric)} (%)")
+        title = tasks.metric_titles().get(metric, metric)
+        axes.set(title=column["title"], xlabel="Pre-training data (%)", ylabel=f"{title} (%)")
         axes.grid(alpha=0.3)
         axes.legend()
     return drawn

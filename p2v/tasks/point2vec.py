@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from p2v.data.batches import Batch
-from p2v.data.store import Schema
+from p2v.data.schema import Schema
 from p2v.geometry.points import take
 from p2v.hardware import widened
 from p2v.models.transformer import Transformer, normalized
 from p2v.settings import Settings
 from p2v.tasks.pretext import MaskedPretext, masking_order
+from p2v.tasks.task import Conflicts
 
 
 class Point2Vec(MaskedPretext):
@@ -35,7 +36,7 @@ class Point2Vec(MaskedPretext):
         if self.settings.mask.count > 1:
             return self.loss_over_masks(points, centers)
         embeddings, positions = self.backbone.embed(points, centers, self.visible)
-        targets = self.targets(embeddings, positions, skip=self.visible)
+        targets = self.teacher_targets(embeddings, positions, skip=self.visible)
         predictions = self.predict(embeddings[:, : self.visible], positions)
         return F.smooth_l1_loss(widened(predictions), targets, beta=2.0)
 
@@ -43,7 +44,7 @@ class Point2Vec(MaskedPretext):
         """Several masks per cloud share one pass through tokenizer and teacher, as in data2vec 2.0."""
         mask = self.settings.mask
         embeddings, positions = self.backbone.embed(points, centers)
-        targets = self.targets(embeddings, positions, skip=0)
+        targets = self.teacher_targets(embeddings, positions, skip=0)
         order = masking_order(centers.repeat_interleave(mask.count, 0), mask.strategy)
         order = order.unflatten(0, (-1, mask.count))  # (B, masks, T)
         predictions = self.predict(
@@ -52,7 +53,7 @@ class Point2Vec(MaskedPretext):
         return F.smooth_l1_loss(widened(predictions), take(targets, order[..., self.visible :]).flatten(0, 1), beta=2.0)
 
     @torch.no_grad()
-    def targets(self, embeddings: Tensor, positions: Tensor, skip: int) -> Tensor:
+    def teacher_targets(self, embeddings: Tensor, positions: Tensor, skip: int) -> Tensor:
         """The normalised average of the teacher's last blocks, for all but the first `skip` patches."""
         unused = self.settings.model.depth - self.settings.teacher.target_layers
         states = self.teacher.states(embeddings.detach(), positions.detach(), skip)
@@ -92,8 +93,13 @@ class Point2Vec(MaskedPretext):
         self.teacher.eval()  # it never drops anything
         return self
 
-    def watch(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
-        return [*super().watch(embeddings, positions), self.targets(embeddings, positions, skip=0)]
+    def collapsible(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
+        return [*super().collapsible(embeddings, positions), self.teacher_targets(embeddings, positions, skip=0)]
 
-
-TASK = Point2Vec
+    @classmethod
+    def conflicts(cls, settings: Settings) -> Conflicts:
+        yield from super().conflicts(settings)
+        if settings.teacher.target_layers > settings.model.depth:
+            yield "teacher.target_layers", f"must not exceed model.depth={settings.model.depth}"
+        if settings.mask.shown_to_student and settings.decoder.attends_to != "all":
+            yield "decoder.attends_to", "has no effect with mask.shown_to_student. Drop one of them"

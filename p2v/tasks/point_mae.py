@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from p2v.data.batches import Batch
-from p2v.data.store import Schema
+from p2v.data.schema import Schema
 from p2v.geometry.grouping import patches_around
 from p2v.geometry.points import squared_norm
 from p2v.hardware import widened
@@ -19,6 +19,8 @@ def chamfer(predicted: Tensor, true: Tensor) -> Tensor:
 
 
 class PointMAE(MaskedPretext):
+    ignored = (*MaskedPretext.ignored, "teacher.", "mask.count", "mask.shown_to_student", "decoder.attends_to")
+
     def __init__(self, settings: Settings, schema: Schema) -> None:
         super().__init__(settings, schema)
         self.decoder_position = position_network(settings.model.dim)
@@ -33,6 +35,3 @@ class PointMAE(MaskedPretext):
         seen = backbone.encoder(embeddings[:, :visible], backbone.position(centers[:, :visible]))
         decoded = self.decoder(self.with_mask_tokens(seen), self.decoder_position(centers), skip=visible)
         return chamfer(widened(self.reconstruct(decoded)).unflatten(2, (-1, 3)), patches[:, visible:])
-
-
-TASK = PointMAE

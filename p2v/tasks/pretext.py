@@ -1,19 +1,21 @@
 """What the self-supervised tasks share: masking, a mask token, and a check that learning is healthy."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
+from p2v import fast
 from p2v.data.batches import Batch
-from p2v.data.splits import Shapes, Splits
-from p2v.data.store import Schema
-from p2v.data.views import fixed_sample
-from p2v.geometry.points import squared_norm, take, unit_sphere
+from p2v.data.schema import Schema
+from p2v.data.splits import Splits, Subset
+from p2v.geometry.points import squared_norm, take
 from p2v.hardware import Hardware
 from p2v.models.backbone import max_and_mean
 from p2v.models.transformer import Transformer, normalized
 from p2v.settings import Settings
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
-from p2v.tasks.task import Metrics, Task
+from p2v.tasks.task import Conflicts, Metrics, Task
 
 HEALTH_SHAPES = 256
 PROBE_SHAPES = 12_000
@@ -30,26 +32,27 @@ def masking_order(centers: Tensor, strategy: str) -> Tensor:
 class Features(Task):
     """A backbone alone, judged by its features."""
 
-    headline = "probe_accuracy"
+    metrics: ClassVar = {"probe_accuracy": "Linear probe", "untrained_probe_accuracy": "Linear probe, random weights"}
+    ignored: ClassVar[tuple[str, ...]] = ("head.", "eval.votes")
+    outputs = ("embedding",)
 
-    def watch(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
+    def embedding(self, seen: Batch) -> Tensor:
+        return max_and_mean(self.backbone(seen["points"]))
+
+    def collapsible(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
         """Where a collapse would show: the patch tokens, then the targets if the task learns them."""
         return [normalized(embeddings)]
 
     def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
-        def points(batch: Batch) -> Tensor:
-            return unit_sphere(fixed_sample(batch, self.settings.data))
+        def features(shapes: Subset) -> Tensor:
+            return self.scorer.per_shape(shapes, hardware, self.embedding).float()
 
-        def features(shapes: Shapes) -> Tensor:
-            return self.over(shapes, hardware, lambda batch: max_and_mean(self.backbone(points(batch))).float())
-
-        def watch(batch: Batch) -> Tensor:
-            sample = points(batch)
-            embedded = self.backbone.embed(sample, self.backbone.centers(sample))
-            return torch.stack(self.watch(*embedded), 1).float()
+        def collapsible(seen: Batch) -> Tensor:
+            embedded = self.backbone.embed(seen["points"], self.backbone.centers(seen["points"]))
+            return torch.stack(self.collapsible(*embedded), 1).float()
 
         metrics: Metrics = {}
-        states = self.over(data.train.at_most(HEALTH_SHAPES), hardware, watch)
+        states = self.eval().scorer.per_shape(data.train.at_most(HEALTH_SHAPES), hardware, collapsible)
         for name, state in zip(("token", "target"), states.unbind(1)):
             metrics[f"{name}_spread"], metrics[f"{name}_rank"] = spread_and_rank(state)
         train = data.train[data.train.labels >= 0].at_most(PROBE_SHAPES if final else PROBE_SHAPES // 6)
@@ -62,8 +65,24 @@ class Features(Task):
             }
         return metrics
 
-    def remark(self, metrics: Metrics) -> str:
+    @classmethod
+    def remark(cls, metrics: Metrics) -> str:
         return describe(metrics)
+
+    def conclusions(self, history: list[Metrics], data: Splits, hardware: Hardware) -> Metrics:
+        if not any("probe_accuracy" in row for row in history):
+            return {}
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.settings.seed)
+            untrained = fast.rewritten(Features(self.settings, self.schema).to(hardware.device))
+        return {"untrained_probe_accuracy": untrained.evaluate(data, hardware, final=True)["probe_accuracy"]}
+
+    @classmethod
+    def in_use(cls, settings: Settings, schema: Schema, weights: dict[str, Tensor]) -> Task:
+        return Features(settings, schema)
+
+    def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
+        return (self.embedding(seen),)
 
 
 class MaskedPretext(Features):
@@ -77,6 +96,13 @@ class MaskedPretext(Features):
             self.decoder = Transformer(
                 model.dim, settings.decoder.depth, model.heads, model.drop_path, model.attention_dropout
             )
+
+    @classmethod
+    def conflicts(cls, settings: Settings) -> Conflicts:
+        if not 0 < settings.masked_patches < settings.model.patches:
+            yield "mask.ratio", f"must mask some of the {settings.model.patches} patches and leave some visible"
+        if not settings.decoder.depth and not settings.mask.shown_to_student:
+            yield "decoder.depth", "leaves nothing to predict with. Raise it, or extend data2vec-pc"
 
     def shuffled_centers(self, points: Tensor) -> Tensor:
         """(B, T, 3), of which the first `visible` are shown to the student."""

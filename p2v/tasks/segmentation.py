@@ -1,22 +1,50 @@
 """Part segmentation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from p2v.data.batches import Batch
-from p2v.data.splits import Shapes
-from p2v.data.store import Schema
-from p2v.data.views import fixed_sample
+from p2v.data.files.options import FileOptions
+from p2v.data.files.parts import UNLABELLED
+from p2v.data.files.reading import Shape
+from p2v.data.schema import Schema
+from p2v.data.splits import Splits, Subset
+from p2v.data.store import Store
+from p2v.data.views import placed
+from p2v.errors import P2VError
 from p2v.hardware import Hardware, on_cpu, widened
 from p2v.models.backbone import max_and_mean
 from p2v.models.heads import PartHead
 from p2v.models.transformer import normalized
 from p2v.settings import Settings
-from p2v.tasks.encoded import Encoded, encode
-from p2v.tasks.task import Metrics, Task
+from p2v.tasks.classification import check_spelling, only_labelled
+from p2v.tasks.task import Metrics, Task, singly
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """A segmenter's answer for each input point (each vertex, of a mesh), in the input's order.
+
+    Points that are not finite get the label -1 and the probability 0. `category` is None for a model
+    without categories.
+    """
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+    category: str | None
+    category_probability: float
+
+    def record(self) -> dict[str, Any]:
+        return {"label": self.category, "probability": self.category_probability, "points": len(self.labels)}
+
+    def ranking(self) -> list[tuple[str, float]]:
+        return [] if self.category is None else [(self.category, self.category_probability)]
 
 
 def shape_iou(predicted: Tensor, true: Tensor, counted: Tensor, allowed: Tensor) -> Tensor:
@@ -30,8 +58,13 @@ def shape_iou(predicted: Tensor, true: Tensor, counted: Tensor, allowed: Tensor)
     return (torch.where(either > 0, both / either, 1) * allowed).sum(1) / allowed.sum(1)
 
 
-class Segmentation(Task):
-    headline = "instance_miou"
+class Segmenter(Task):
+    targets = "parts"
+    metrics: ClassVar = {"instance_miou": "Instance mIoU", "class_miou": "Class mIoU"}
+    ignored = ("mask.", "decoder.", "teacher.", "eval.votes")
+    file_options = FileOptions(guess_labels=True)
+    outputs = ("probabilities", "category_used")
+    labels_points = True
     allowed: Tensor  # (categories, parts)
     part_values: Tensor
 
@@ -51,62 +84,59 @@ class Segmentation(Task):
         self.backbone.encoder.norm.requires_grad_(False)  # unused: the head reads the blocks directly
         return changed
 
-    def tokens(self, points: Tensor, centers: Tensor) -> Tensor:
-        states = self.backbone.encoder.states(*self.backbone.embed(points, centers))
+    def encoded(self, seen: Batch) -> Batch:
+        """The view with its `centers` and `tokens`, ready for any number of points to be labelled."""
+        centers = self.backbone.centers(seen["points"])
+        states = self.backbone.encoder.states(*self.backbone.embed(seen["points"], centers))
         layers = [normalized(state) for number, state in enumerate(states) if number in self.fetched]
-        return torch.stack(layers).mean(0)
+        return {**seen, "centers": centers, "tokens": torch.stack(layers).mean(0)}
 
-    def one_hot(self, category: Tensor) -> Tensor:
-        every = torch.arange(len(self.allowed), device=category.device)
-        return (category[:, None] == every).to(self.head.combine.weight.dtype)
+    def logits(self, encoded: Batch, points: Tensor, category: Tensor) -> Tensor:
+        one_hot = category[:, None] == torch.arange(len(self.allowed), device=category.device)
+        dtype = next(self.head.parameters()).dtype
+        return widened(self.head(encoded["tokens"], encoded["centers"], points, one_hot.to(dtype)))
 
     def loss(self, batch: Batch) -> Tensor:
-        points, category = batch["points"], batch["label"].clamp(min=0)
-        centers = self.backbone.centers(points)
-        tokens = self.tokens(points, centers)
-        logits = widened(self.head(tokens, centers, points, self.one_hot(category)))
-        parts = torch.bucketize(batch["parts"], self.part_values)
+        encoded, category = self.encoded(batch), batch["label"].clamp(min=0)
+        logits = self.logits(encoded, batch["points"], category).flatten(0, 1)
+        parts = torch.bucketize(batch["parts"], self.part_values).masked_fill(batch["parts"] == UNLABELLED, -1)
         smoothing = self.settings.head.label_smoothing
-        loss = F.cross_entropy(logits.flatten(0, 1), parts.flatten(), label_smoothing=smoothing)
+        loss = F.cross_entropy(logits, parts.flatten(), ignore_index=-1, label_smoothing=smoothing)
         if self.guess is None:
             return loss
-        guessing = F.cross_entropy(widened(self.guess(max_and_mean(tokens.detach()))), category)
+        guessing = F.cross_entropy(widened(self.guess(max_and_mean(encoded["tokens"].detach()))), category)
         return loss + (guessing - guessing.detach())
 
-    def encode(self, batch: Batch) -> Encoded:
-        pooled = {**batch, "points": batch["points"][:, : max(self.schema.pool, self.settings.data.points)]}
-        return encode(self.backbone, fixed_sample(pooled, self.settings.data), self.tokens)
-
-    def piece_probabilities(self, shapes: Encoded, points: Tensor, category: Tensor) -> Tensor:
-        """(B, N, parts) among the category's parts, for points in the store's coordinates."""
-        placed = (points - shapes.origin) / shapes.radius
-        logits = widened(self.head(shapes.tokens, shapes.centers, placed, self.one_hot(category)))
+    def probabilities(self, encoded: Batch, points: Tensor, category: Tensor) -> Tensor:
+        """(B, N, parts) among the category's parts, for points in the cloud's coordinates."""
+        logits = self.logits(encoded, placed(points, encoded), category)
         return logits.masked_fill(~self.allowed[category][:, None], -torch.inf).softmax(2)
 
-    def probabilities(self, shapes: Encoded, points: Tensor, category: Tensor) -> Iterator[Tensor]:
-        """The same for any number of points, a piece at a time."""
-        for piece in points.split(max(1, (2**13 if on_cpu(points) else 2**18) // len(points)), 1):
-            yield self.piece_probabilities(shapes, piece, category)
+    def best_parts(self, encoded: Batch, points: Tensor, category: Tensor) -> Iterator[Tensor]:
+        """Each point's highest probability and its part, (B, N) each. Any number of points go a piece at a time."""
+        pieces = points.split(max(1, (2**13 if on_cpu(points) else 2**18) // len(points)), 1)
+        best = [self.probabilities(encoded, piece, category).max(2) for piece in pieces]
+        return (torch.cat(column, 1) for column in zip(*best))
 
-    def category_probabilities(self, shapes: Encoded) -> Tensor:
+    def category_probabilities(self, encoded: Batch) -> Tensor:
+        tokens, centers = encoded["tokens"], encoded["centers"]
         if self.guess is not None:
-            return widened(self.guess(max_and_mean(shapes.tokens))).softmax(1)
+            return widened(self.guess(max_and_mean(tokens))).softmax(1)
         # The authors' models have no guess. Show no preference, and see whose parts they predict.
-        undecided = shapes.tokens.new_full((shapes.tokens.shape[0], len(self.allowed)), 1 / len(self.allowed))
-        logits = widened(self.head(shapes.tokens, shapes.centers, shapes.centers, undecided))
+        undecided = tokens.new_full((tokens.shape[0], len(self.allowed)), 1 / len(self.allowed))
+        logits = widened(self.head(tokens, centers, centers, undecided))
         return F.normalize(logits.softmax(2).mean(1) @ self.allowed.T.to(logits.dtype), p=1)
 
-    def score(self, shapes: Shapes, hardware: Hardware, votes: int = 1) -> Metrics:
-        def iou(batch: Batch) -> Tensor:
-            category = batch["label"].clamp(min=0)
-            pieces = self.probabilities(self.encode(batch), batch["points"], category)
-            predicted = torch.cat([piece.argmax(2) for piece in pieces], 1)
-            counted = torch.arange(predicted.shape[1], device=predicted.device) < batch["stored"][:, None]
-            true = torch.bucketize(batch["parts"], self.part_values)
-            return shape_iou(predicted, true, counted, self.allowed[category])
+    def score(self, shapes: Subset, hardware: Hardware, votes: int = 1) -> Metrics:
+        def iou(seen: Batch) -> Tensor:
+            category = seen["label"].clamp(min=0)
+            _, predicted = self.best_parts(self.encoded(seen), seen["cloud"], category)
+            is_own = torch.arange(predicted.shape[1], device=predicted.device) < seen["stored"][:, None]
+            true = torch.bucketize(seen["parts"], self.part_values).clamp(max=len(self.part_values) - 1)
+            return shape_iou(predicted, true, is_own & (seen["parts"] != UNLABELLED), self.allowed[category])
 
-        ious, categories = self.over(shapes, hardware, iou, points="all").double(), shapes.labels.clip(0)
-        names = self.schema.classes or ["all"]
+        ious = self.eval().scorer.per_shape(shapes, hardware, iou, whole=True).double()
+        names, categories = self.schema.classes or ["all"], shapes.labels.clip(0)
         per_class = {names[label]: ious[categories == label].mean().item() for label in sorted(set(categories))}
         return {
             "instance_miou": ious.mean().item(),
@@ -115,5 +145,69 @@ class Segmentation(Task):
             "per_class": per_class,
         }
 
+    def categories(self) -> list[str]:
+        return self.schema.classes
 
-TASK = Segmentation
+    def answers(self, seen: Batch, shapes: Sequence[Shape], category: str | None) -> list[Segmentation]:
+        return [self._answer(one, shape, category) for one, shape in zip(singly(self.encoded(seen)), shapes)]
+
+    def _answer(self, encoded: Batch, shape: Shape, category: str | None) -> Segmentation:
+        device = encoded["points"].device
+        if category is None:
+            certainty, chosen = self.category_probabilities(encoded).max(1)
+        else:
+            certainty, chosen = torch.ones(1), torch.tensor([self.schema.classes.index(category)], device=device)
+        points, usable = shape.original_points()
+        best = self.best_parts(encoded, torch.from_numpy(points)[None].to(device), chosen)
+        probabilities, parts = (column[0].cpu().numpy() for column in best)
+        name = self.schema.classes[int(chosen)] if self.schema.classes else None
+        labels = np.where(usable, np.array(self.schema.parts)[parts], -1)
+        return Segmentation(labels, probabilities * usable, name, float(certainty))
+
+    def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
+        encoded = self.encoded(seen)
+        guessed = self.category_probabilities(encoded).argmax(1)
+        category = guessed if category is None else torch.where(category < 0, guessed, category)
+        return self.probabilities(encoded, points, category), category
+
+    @classmethod
+    def in_use(cls, settings: Settings, schema: Schema, weights: dict[str, Tensor]) -> Task:
+        segmenter = cls(settings, schema)
+        if "guess.weight" not in weights:
+            segmenter.guess = None
+        return segmenter
+
+    @classmethod
+    def usable(cls, shapes: Subset) -> Subset:
+        store = shapes.store
+        if store.parts is None:
+            raise _no_parts(shapes)
+        labelled = np.maximum.reduceat(store.parts, store.offsets[:-1])[shapes.rows] != UNLABELLED
+        return only_labelled(shapes, labelled & (shapes.labels >= 0) if store.schema.classes else labelled)
+
+    @classmethod
+    def splits(cls, store: Store, settings: Settings) -> Splits:
+        data = super().splits(store, settings)
+        if len(data.schema.parts) < 2:
+            raise P2VError(f"Segmentation needs two or more parts, and all points of {store.name} have one.")
+        check_spelling(store)
+        return data
+
+    def matched(self, shapes: Subset) -> Subset:
+        shapes, theirs = self.usable(shapes), shapes.store.schema
+        if unknown := sorted(set(theirs.parts) - set(self.schema.parts)):
+            raise P2VError(f"The model does not know the part labels {unknown[:8]}. Fine-tune it on this data.")
+        if len(self.schema.classes) < 2:
+            return Subset(shapes.store, shapes.rows, np.zeros(len(shapes), int))
+        if not theirs.classes:
+            example = self.schema.classes[0]
+            raise P2VError(f"The model needs each shape's category. Sort the files into folders such as {example}/.")
+        return shapes.labelled_as(self.schema.classes)
+
+
+def _no_parts(shapes: Subset) -> P2VError:
+    choices = shapes.store.provenance.label_choices
+    remedy = "Name the column or property `label`, or pass --labels NAME_OR_COLUMN_NUMBER"
+    if choices:
+        remedy = f"If one of its columns ({', '.join(choices)}) is the label, say which, as in --labels {choices[0]}"
+    return P2VError(f"Segmentation needs a part label per point, and {shapes.store.name} has no clear one. {remedy}.")

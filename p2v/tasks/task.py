@@ -1,56 +1,88 @@
-"""What the training loop asks of a task."""
+"""What the rest of p2v asks of a task. Only `loss` has no default."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from p2v import distributed
-from p2v.data.batches import Batch, in_order
-from p2v.data.splits import Shapes, Splits
-from p2v.data.store import Schema, Store
-from p2v.data.views import fixed_sample, training_view
+from p2v.data.batches import Batch
+from p2v.data.files.options import FileOptions
+from p2v.data.files.reading import Shape
+from p2v.data.schema import Schema
+from p2v.data.splits import Splits, Subset, select
+from p2v.data.store import Store
+from p2v.data.views import view
 from p2v.hardware import Hardware
 from p2v.models.backbone import Backbone
-from p2v.progress import track
 from p2v.settings import Settings
+from p2v.tasks.scoring import Scorer
 
 Metrics = dict[str, Any]
-Points = Literal["all", "pool", "sample"]  # what is needed of a stored cloud; "sample" is its `fixed_sample`
-MAX_KEPT_POINTS = 2**24
+Conflicts = Iterator[tuple[str, str]]  # a setting, and what is wrong with it
+
+
+class Answer(Protocol):
+    """What a model says of one shape."""
+
+    def record(self) -> dict[str, Any]:
+        """For JSON."""
+
+    def ranking(self) -> list[tuple[str, float]]:
+        """Labels of the whole shape with their probabilities, the likeliest first."""
+
+
+def singly(batch: Batch) -> Iterator[Batch]:
+    """Each cloud as a batch of one."""
+    return (dict(zip(batch, rows)) for rows in zip(*(tensor.split(1) for tensor in batch.values())))
 
 
 class Task(nn.Module):
-    headline = ""  # the metric that results lead with
+    targets: ClassVar[str | None] = None  # what it learns to predict, if anything
+    metrics: ClassVar[dict[str, str]] = {}  # keys and titles; the first leads the results
+    ignored: ClassVar[tuple[str, ...]] = ()  # settings, or sections of them, that mean nothing to it
+    file_options: ClassVar[FileOptions] = FileOptions()  # how it has files read
+    outputs: ClassVar[tuple[str, ...]] = ()  # the names of what `exported` returns
+    labels_points: ClassVar[bool] = False  # whether its answers have `labels`, one for each point of the input
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
         super().__init__()
         self.settings, self.schema = settings, schema
         self.backbone = Backbone(settings.model)
+        self.scorer = Scorer(settings.data, schema.pool)
+        # How a function of fixed-size views is called in prediction. On a card, it is replayed from a CUDA graph.
+        self.repeated: Callable[[Callable[[Batch], Tensor], Batch], Tensor] = _call
         self._encoder_trains = True
-        self._samples: dict[tuple[Store, bytes], list[Batch]] = {}
+
+    # Before training
+
+    @classmethod
+    def conflicts(cls, settings: Settings) -> Conflicts:
+        yield from ()
+
+    @classmethod
+    def usable(cls, shapes: Subset) -> Subset:
+        """The shapes that have the labels it needs."""
+        return shapes
+
+    @classmethod
+    def splits(cls, store: Store, settings: Settings) -> Splits:
+        """What it trains and is scored on. Data that it cannot learn from is refused."""
+        return select(store, settings, cls.usable)
+
+    def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
+        """Start from another model's backbone."""
+        self.backbone.load_state_dict(backbone_weights)
+
+    # Training
+
+    def view(self, batch: Batch, augmented: bool = False) -> Batch:
+        return view(batch, self.settings.data, self.schema.pool, self.settings.augment if augmented else None)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.loss(training_view(batch, self.settings.data, self.settings.augment))
+        return self.loss(self.view(batch, augmented=True))
 
     def loss(self, batch: Batch) -> Tensor:
         raise NotImplementedError
-
-    def score(self, shapes: Shapes, hardware: Hardware, votes: int = 1) -> Metrics:
-        raise NotImplementedError
-
-    def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
-        """Scores on the test split. A `validation` score, if there is one, chooses the epoch to keep."""
-        metrics = self.score(data.test, hardware, self.settings.eval.votes if final else 1) if data.test else {}
-        if data.val:
-            metrics["validation"] = self.score(data.val, hardware)[self.headline]
-        return metrics
-
-    def remark(self, metrics: Metrics) -> str:
-        """A line worth showing after an evaluation, if any."""
-        return ""
 
     def before_step(self, epoch: float) -> bool:
         """Freeze or unfreeze the Transformer. True if that changed which weights train."""
@@ -63,42 +95,57 @@ class Task(nn.Module):
     def after_step(self, epoch: float) -> None:
         pass
 
-    def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
-        """Start from another model's backbone."""
-        self.backbone.load_state_dict(backbone_weights)
+    # Scoring
 
-    @torch.no_grad()
-    def over(
-        self, shapes: Shapes, hardware: Hardware, compute: Callable[[Batch], Tensor], points: Points = "pool"
-    ) -> Tensor:
-        """One row per shape, in order. Each shape is computed once, by one of the processes."""
-        self.eval()
-        mine = shapes[np.array_split(np.arange(len(shapes)), distributed.size())[distributed.rank()]]
-        limit = None if points == "all" else self.schema.pool
-        batches: Iterable[Batch] = in_order(mine, self.settings.data.points, limit, hardware.device)
-        if points == "sample" and len(mine) * self.settings.data.points <= MAX_KEPT_POINTS:
-            batches = self._sampled_once(mine, batches)
-        rows = []
-        with track("Scoring", len(mine), "clouds") as advance, hardware.autocast():
-            for batch in batches:
-                rows.append(_within_memory(compute, batch))
-                advance(len(rows[-1]), "")
-        return torch.cat([row for share in distributed.gather([row.cpu() for row in rows]) for row in share])
+    @classmethod
+    def headline(cls) -> str:
+        return next(iter(cls.metrics))
 
-    def _sampled_once(self, shapes: Shapes, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Every epoch scores the same samples, so they stay on the device."""
-        key, kept = (shapes.store, shapes.rows.tobytes()), []
-        for batch in self._samples.get(key, batches):
-            kept.append({**batch, "points": fixed_sample(batch, self.settings.data).float().contiguous()})
-            yield kept[-1]
-        self._samples[key] = kept
+    def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
+        """Scores on the test split. A `validation` score, if there is one, chooses the epoch to keep."""
+        if final:  # so that `p2v eval` repeats the result
+            hardware = Hardware(hardware.device, "fp32")
+        metrics = self.score(data.test, hardware, self.settings.eval.votes if final else 1) if data.test else {}
+        if data.val:
+            metrics["validation"] = self.score(data.val, hardware)[self.headline()]
+        return metrics
+
+    def score(self, shapes: Subset, hardware: Hardware, votes: int = 1) -> Metrics:
+        raise NotImplementedError
+
+    def matched(self, shapes: Subset) -> Subset:
+        """Another data set's usable shapes, with their labels in this model's terms."""
+        return self.usable(shapes).labelled_as(self.schema.classes)
+
+    @classmethod
+    def remark(cls, metrics: Metrics) -> str:
+        """A line worth showing after an evaluation, if any."""
+        return ""
+
+    def conclusions(self, history: list[Metrics], data: Splits, hardware: Hardware) -> Metrics:
+        """What a finished run's results hold besides its last scores."""
+        logged = {key: [row[key] for row in history if key in row] for key in self.metrics if "voting" not in key}
+        return {"best_on_test": {key: max(values) for key, values in logged.items() if values}}
+
+    # In use
+
+    @classmethod
+    def in_use(cls, settings: Settings, schema: Schema, weights: dict[str, Tensor]) -> "Task":
+        """What is left of it once it is trained, ready for these weights."""
+        return cls(settings, schema)
+
+    def answers(self, seen: Batch, shapes: Sequence[Shape], category: str | None) -> list[Any]:
+        """An `Answer` for each cloud of a view."""
+        raise NotImplementedError
+
+    def categories(self) -> list[str]:
+        """What a user may tell it about a shape."""
+        return []
+
+    def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
+        """The outputs of the ONNX graph, from a view and all of its clouds' points."""
+        raise NotImplementedError
 
 
-def _within_memory(compute: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-    try:
-        return compute(batch)
-    except torch.OutOfMemoryError:
-        if len(batch["points"]) == 1:
-            raise
-    halves = zip(*(rows.tensor_split(2) for rows in batch.values()))
-    return torch.cat([_within_memory(compute, dict(zip(batch, half))) for half in halves])
+def _call(function: Callable[[Batch], Tensor], seen: Batch) -> Tensor:
+    return function(seen)

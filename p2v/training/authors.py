@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from p2v.data import catalog
-from p2v.data.store import Schema
+from p2v.data.benchmarks import catalog
+from p2v.data.schema import Schema
 from p2v.errors import P2VError
 from p2v.progress import notice
 from p2v.settings import Settings
@@ -92,7 +92,7 @@ def convert(content: Any, is_released: bool) -> tuple[Settings, Schema, dict[str
     }
     if task == "segmentation" and (is_released or any(key in content for key in _LOSS_SCALERS)):
         changes["head.interpolation_epsilon"] = 2.0**-10  # their code adds the epsilon of the precision in use
-    return Settings().replace(changes).validate(), schema, weights
+    return Settings().replace(changes), schema, weights
 
 
 def _depth(weights: dict[str, Tensor], transformer: str) -> int:

@@ -12,13 +12,10 @@ import torch
 from torch import Tensor
 
 from p2v import tasks
-from p2v.data.store import Schema
-from p2v.errors import P2VError
+from p2v.data.schema import Schema
+from p2v.errors import P2VError, blaming
 from p2v.files import FORMAT_VERSION, check_version, replacing
-from p2v.recipe import blaming
 from p2v.settings import Settings
-from p2v.tasks.pretext import Features
-from p2v.tasks.segmentation import Segmentation
 from p2v.training import authors
 
 Weights = dict[str, Tensor]
@@ -39,10 +36,12 @@ class Checkpoint:
         prefix = "backbone."
         return {name.removeprefix(prefix): t for name, t in self.weights.items() if name.startswith(prefix)}
 
-    @property
-    def seen(self) -> list[int]:
-        """The keys of the user's shapes whose labels it has trained on, and that no score may count."""
-        return [key for entry in self.lineage for key in entry.get("seen", [])]
+    def trained_on(self, with_labels: bool) -> list[dict[str, Any]]:
+        """Mementos of the user's shapes that it, or a model that it started from, has trained on."""
+        key = "labelled" if with_labels else "unlabelled"
+        found = [entry[key] for entry in self.lineage if key in entry]
+        version_1 = [{"keys": entry["seen"]} for entry in self.lineage if "seen" in entry]
+        return found + version_1 * with_labels
 
     def digest(self) -> str:
         """Equal for checkpoints whose backbones are equal."""
@@ -54,20 +53,24 @@ class Checkpoint:
 
     def slim(self) -> "Checkpoint":
         """Without what only training needs: optimiser, teacher and decoder."""
-        kept = {k: v for k, v in self.weights.items() if self.settings.supervised or k.startswith("backbone.")}
+        has_head = tasks.kind_of(self.settings).targets
+        kept = {name: tensor for name, tensor in self.weights.items() if has_head or name.startswith("backbone.")}
         return dataclasses.replace(self, weights=kept, training=None)
 
     def task(self) -> tasks.Task:
         """The model, ready to evaluate. A self-supervised one is its backbone alone."""
         with torch.random.fork_rng(devices=[]):
-            task = (tasks.build if self.settings.supervised else Features)(self.settings, self.schema)
-        if isinstance(task, Segmentation) and "guess.weight" not in self.weights:
-            task.guess = None
+            task = tasks.kind_of(self.settings).in_use(self.settings, self.schema, self.weights)
         load_strictly(task, self.slim().weights)
         return task.eval()
 
     def save(self, path: Path) -> None:
+        with replacing(path) as temporary:
+            temporary.write_bytes(self.serialized())
+
+    def serialized(self, stamp: str = "") -> memoryview:
         content = {
+            "stamp": stamp,
             **vars(self),
             "format_version": FORMAT_VERSION,
             "settings": self.settings.flat(),
@@ -75,8 +78,7 @@ class Checkpoint:
         }
         serialized = io.BytesIO()  # torch's own writer reports a full disk as a stream position
         torch.save(content, serialized)
-        with replacing(path) as temporary:
-            temporary.write_bytes(serialized.getbuffer())
+        return serialized.getbuffer()
 
     @classmethod
     def read(cls, path: Path, is_released: bool = False) -> "Checkpoint":
@@ -90,6 +92,7 @@ class Checkpoint:
                 raise P2VError(f"{path} is cut short or is not a checkpoint. Copy or fetch it again.") from None
         if isinstance(content, dict) and {"format_version", "weights"} <= content.keys():
             check_version(content.pop("format_version"), path)
+            content.pop("stamp", None)
             with blaming(path):
                 settings = Settings().replace(content.pop("settings"))
             return cls(settings, Schema(**content.pop("schema")), **content)

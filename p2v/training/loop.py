@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from p2v import distributed
@@ -35,15 +37,13 @@ class Trainer:
         self.writes = distributed.rank() == 0
         self.next_save = time.monotonic() + task.settings.machine.save_seconds
 
-    def fit(self) -> Metrics:
-        """Train to the end, from the run's checkpoint if it has one."""
+    def fit(self, report: Callable[[float], None]) -> Metrics:
+        """Train to the end, from the run's checkpoint if it has one. `report` hears the share that is done."""
         if self.run.checkpoint.exists():
             self._resume(Checkpoint.read(self.run.checkpoint))
-        if self.writes:
-            self.run.rewrite_metrics(self.history)
-        with StopRequest() as stop:
+        with StopRequest() as stop, self.run.logging(self.history) if self.writes else nullcontext() as self.log:
             try:
-                self._train(stop)
+                self._train(stop, report)
                 metrics = self._evaluate(stop, final=True)
             except Stopped:
                 self.save(resumable=True)
@@ -55,6 +55,7 @@ class Trainer:
             metrics = self._scores(final=True)
         skipped = int(self.step.counters["skipped"])
         facts = {"epoch": chosen // self.per_epoch, "chosen_by_validation": bool(self.best)}
+        metrics |= self.task.conclusions(self.history, self.data, self.hardware)
         return {**metrics, **facts, "skipped_steps": skipped, "seconds": self.seconds}
 
     def finish(self, results: Metrics) -> None:
@@ -63,7 +64,7 @@ class Trainer:
         self.run.finish(results)
         self.save(resumable=False)
 
-    def _train(self, stop: StopRequest) -> None:
+    def _train(self, stop: StopRequest, report: Callable[[float], None]) -> None:
         epochs = self.task.settings.eval.every_epochs
         every = max(1, round(epochs)) * self.per_epoch if epochs else self.total
         log_every = min(max(self.total // 100, 1), 50)
@@ -83,6 +84,7 @@ class Trainer:
                     self.hardware.synchronize()  # so that queued work counts as training time
                 self.seconds += time.monotonic() - started
                 advance(size, status)
+                report(self.done / self.total)
                 stop.check()
                 if time.monotonic() > self.next_save and not self.step.counters["skipped_in_a_row"]:
                     self.save(resumable=True)
@@ -111,14 +113,12 @@ class Trainer:
 
     def _record(self, row: Metrics) -> None:
         self.history.append({"step": self.done, "epoch": self.done / self.per_epoch, **row})
-        if self.writes:
-            self.run.append_metrics(self.history[-1])
+        if self.log:
+            self.log(self.history[-1])
 
     def _scores(self, final: bool) -> Metrics:
-        exact = final and self.task.settings.supervised  # so that `p2v eval` repeats the result
-        hardware = Hardware(self.hardware.device, "fp32") if exact else self.hardware
-        with uncompiled(hardware.cuda):
-            return self.task.evaluate(self.data, hardware, final)
+        with uncompiled(self.hardware.cuda):
+            return self.task.evaluate(self.data, self.hardware, final)
 
     def _evaluate(self, stop: StopRequest, final: bool) -> Metrics:
         with stop.at_once():

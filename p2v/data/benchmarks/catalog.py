@@ -6,7 +6,8 @@ from typing import Any
 
 import tomli
 
-from p2v.data.store import Schema, data_home
+from p2v.data.home import data_home
+from p2v.data.schema import Schema
 from p2v.errors import P2VError, nearest
 
 
@@ -34,6 +35,10 @@ def labels(name: str) -> dict[str, Any]:
 def schema(name: str) -> Schema:
     class_parts = labels(name).get("class_parts", [])
     return Schema(labels(name)["classes"], [part for own in class_parts for part in own], class_parts, "y")
+
+
+def fold_name(way: int, shot: int, fold: int) -> str:
+    return f"{way}way_{shot}shot_{fold}"
 
 
 def download_folder(name: str) -> Path:

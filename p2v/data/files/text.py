@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from p2v.data.cloud import Geometry, check_limit
-from p2v.data.labels import LABEL_NAMES, as_labels, plain_name, unnamed_labels
+from p2v.data.files.content import COULD_BE_NUMBERED, Content, NoShape, check_first_column, find_axes, stated_names
+from p2v.data.files.options import FileOptions, check_limit
+from p2v.data.files.parts import could_be_labels
 from p2v.errors import P2VError
 
 HEAD_LINES = 200
@@ -21,14 +21,7 @@ DELIMITERS = (";", "\t", "|", ",", None)  # None: any white space
 _NUMBER = re.compile(r"[-+−]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _HAS_NUMBER = re.compile(r"\d|nan", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "-nan(ind)", "1.#qnan", "-1.#ind"}
-_AXES = [
-    re.compile(rf"(pos|position|point|coord)?{axis}(coord|coordinate|pos|m|mm|cm)?|points{number}|{names}")
-    for number, (axis, names) in enumerate([("x", "easting"), ("y", "northing"), ("z", "elevation|height")])
-]
-
-
-class NoTable(P2VError):
-    """The text is prose or a list, not a damaged cloud."""
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}(,\d{3})+")
 
 
 @dataclass
@@ -36,15 +29,17 @@ class _Dialect:
     delimiter: str | None
     start: int  # the first line of data
     decimal_comma: bool
-    columns: list[int]  # x, y, z, then the label and the row number if there are any
-    label: Literal["named", "last", None]
+    names: list[str]  # of all columns; without a header, their numbers
+    columns: list[int]  # those to read: x, y, z, then what may be labels, then the row number if there is one
+    in_degrees: bool
+    named: bool
     numbered: bool
 
 
-def read_text(path: Path, labels: str | None) -> Geometry:
+def read_text(path: Path, options: FileOptions) -> Content:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         head = list(itertools.islice(iter(lambda: file.readline(MAX_LINE), ""), HEAD_LINES))
-        dialect = _dialect(head, labels, path.suffix.lower())
+        dialect = _dialect(head, options)
         rest = iter(lambda: file.readlines(1 << 22), [])
         blocks, line, count = [], dialect.start + 1, 0
         for lines in itertools.chain([head[dialect.start :]], rest):
@@ -52,12 +47,17 @@ def read_text(path: Path, labels: str | None) -> Geometry:
             line, count = line + len(lines), count + len(blocks[-1])
             check_limit(count)
     table = np.concatenate(blocks)
-    points = table[:, :3]
     if dialect.numbered and (np.diff(table[:, -1]) <= 0).any():
-        raise P2VError("has a first column that could be x or a row number; name the columns in a line such as x y z i")
-    if dialect.label == "last":
-        return Geometry(points, None, unnamed_labels(table[:, 3], points))
-    return Geometry(points, None, as_labels(table[:, 3], points, labels) if dialect.label else None)
+        raise P2VError(COULD_BE_NUMBERED)
+    if not dialect.named and len(dialect.names) == 3 and len(table) > 2 and (np.diff(table[:, 0]) == 1).all():
+        raise NoShape("is a numbered list of two values; if the numbers are x, pass --columns x,y,z")
+    axes = dialect.columns[:3]
+    read = dict(zip(dialect.columns, table.T))
+    first = 0 if dialect.named else axes[2] + 1
+    others = {name: read.get(n) for n, name in enumerate(dialect.names) if n >= first and n not in axes}
+    guessed = not dialect.named and len(dialect.names) > 3
+    source = f"columns {axes[0] + 1}-{axes[2] + 1}" if guessed else ""
+    return Content(table[:, :3], others, in_degrees=dialect.in_degrees, source=source)
 
 
 def _fields(line: str, delimiter: str | None) -> list[str]:
@@ -76,7 +76,7 @@ def _is_row(fields: list[str]) -> bool:
     return len(fields) >= 3 and sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 3
 
 
-def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
+def _dialect(head: list[str], options: FileOptions) -> _Dialect:
     if not any(line.strip() for line in head):
         raise P2VError("is empty")
     if "\0" in "".join(head[:3]):
@@ -88,7 +88,7 @@ def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
     readings = [list(filter(_is_row, (_fields(line, delimiter) for line in sample))) for delimiter in DELIMITERS]
     delimiter, rows = max(zip(DELIMITERS, readings), key=lambda reading: len(reading[1]))
     if not rows:
-        raise NoTable("has no rows of three or more numbers")
+        raise NoShape("has no rows of three or more numbers")
     typical = rows[len(rows) // 2]
     start = next(number for number, line in enumerate(head) if _resembles(_fields(line, delimiter), typical))
     filled = [field for field in _fields(head[start], delimiter) if field]
@@ -96,17 +96,23 @@ def _dialect(head: list[str], labels: str | None, suffix: str) -> _Dialect:
         start += 1  # pandas names unnamed columns 0, 1, 2
     rows = list(filter(_is_row, (_fields(line, delimiter) for line in head[start : start + SAMPLE_ROWS]))) or rows
     width = int(np.median([len(row) - (row[-1] == "") for row in rows]))
-    names = _header(head[:start], delimiter, width)
-    axes, row_number = (_named_axes(names), []) if names else _unnamed_axes(rows, width)
-    label = _label_column(names, axes, width, labels, suffix)
-    either_end = rows + readings[DELIMITERS.index(delimiter)]
+    names = _header(head[:start], delimiter, width, is_ragged=len({len(row) for row in rows}) > 2)
+    if options.columns and not names:
+        names = stated_names(options.columns, width)
+    row_number: list[int] = []
+    if named := find_axes(names):
+        axes, in_degrees = named
+        if options.labels and options.labels.isdecimal() and 0 < int(options.labels) <= len(names):
+            names[int(options.labels) - 1] = options.labels
+    else:
+        _check_unnamed(head[:start], delimiter, width)
+        (axes, row_number), in_degrees = _unnamed_axes(rows, width), False
+        names = [str(number + 1) for number in range(width)]
+    labels = [number for number, name in enumerate(names[:width]) if could_be_labels(name, options)]
+    labels += [width - 1] if options.guess_labels and not named and width - 1 not in axes else []
+    decimal_comma = _has_decimal_commas(rows + readings[DELIMITERS.index(delimiter)], axes, delimiter)
     return _Dialect(
-        delimiter,
-        start,
-        decimal_comma=_has_decimal_commas(either_end, axes, delimiter),
-        columns=axes + label + row_number,
-        label=None if not label else "named" if names or labels else "last",
-        numbered=bool(row_number),
+        delimiter, start, decimal_comma, names, axes + labels + row_number, in_degrees, bool(named), bool(row_number)
     )
 
 
@@ -123,20 +129,16 @@ def _has_decimal_commas(rows: list[list[str]], columns: list[int], delimiter: st
     with_comma = next((value for value in values if "," in value and _NUMBER.fullmatch(value)), None)
     if with_comma and any("." in value for value in values):
         raise P2VError(f"mixes commas and points in numbers such as {with_comma}; save it without thousands separators")
+    # With decimal commas, 700 and 1,654 would both have one, or 1,654 would at times be shorter.
+    bare = [value for value in values if re.fullmatch(r"-?[1-9]\d*", value)]
+    if with_comma and bare and all(_THOUSANDS.fullmatch(value) for value in values if "," in value):
+        raise P2VError(f"has numbers such as {with_comma} and {bare[0]}; save it without thousands separators")
     if delimiter == "," and not with_comma and not any("." in field for row in rows for field in row):
         # 1,05,2,5,3,75 is three numbers. Whole numbers are not written with leading zeros.
         halves = next((row for row in rows if len(row) > 3 and any(re.match(r"0\d", f) for f in row[1:])), None)
         if halves:
             raise P2VError(f"uses commas within and between numbers ({','.join(halves)}); save it with semicolons")
     return with_comma is not None
-
-
-def _named_axes(names: list[str]) -> list[int]:
-    found = [[n for n, name in enumerate(names) if axis.fullmatch(name)] for axis in _AXES]
-    exact = [[n for n, name in enumerate(names) if name == axis] for axis in "xyz"]
-    if any(len(literal) > 1 for literal in exact):
-        raise P2VError("names two columns alike; keep one each of x, y and z")
-    return [(literal or matches)[0] for literal, matches in zip(exact, found)]
 
 
 def _unnamed_axes(rows: list[list[str]], width: int) -> tuple[list[int], list[int]]:
@@ -146,41 +148,38 @@ def _unnamed_axes(rows: list[list[str]], width: int) -> tuple[list[int], list[in
         raise P2VError("has rows of differing lengths; give every point its x, y and z")
     firsts = [row[numeric[0]] for row in rows]
     counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {1}
-    return (numeric[1:4], numeric[:1]) if counts_rows and len(numeric) > 3 else (numeric[:3], [])
+    if counts_rows and len(numeric) > 3:
+        return numeric[1:4], numeric[:1]
+    if len(numeric) > 3:
+        fields = [[row[n] if n < len(row) else "" for n in numeric[:4]] for row in rows]
+        check_first_column(np.array([[_number(field, decimal_comma=True) for field in row] for row in fields], float))
+    return numeric[:3], []
 
 
-def _header(above: list[str], delimiter: str | None, width: int) -> list[str]:
-    """The column names, if a line above the data names x, y and z."""
+def _header(above: list[str], delimiter: str | None, width: int, is_ragged: bool) -> list[str]:
+    """The column names, if a line above the data names the coordinates."""
     for line in reversed(above):
         line = re.sub(r"\s*(\(.*?\)|\[.*?\])", "", line.lstrip("#/% "))  # units
         for separator in (delimiter, ",", None):
-            names = [plain_name(field) for field in _fields(line, separator)]
-            if {"lat", "latitude"} & set(names) and "x" not in names:
-                raise P2VError("holds latitude and longitude; project it to metres first")
-            if all(any(axis.fullmatch(name) for name in names) for axis in _AXES):
-                if len(names) >= width or (delimiter != "," and names[:3] == ["x", "y", "z"]):
-                    if width <= len(names) <= width + 1 or delimiter is not None:
-                        return names
-                    continue  # a sentence about x, y and z
-                raise P2VError(
-                    f"names {len(names)} columns but has {width}; if it has decimal commas, save it with semicolons"
-                )
-    last = _fields(above[-1], delimiter) if above else []
-    if delimiter and width > 3 and len(last) == width and all(re.search("[a-zA-Z]", name) for name in last):
-        raise P2VError(f"has no columns named x, y and z (it has {', '.join(last[:6])}); rename them")
+            names = _fields(line, separator)
+            if not (found := find_axes(names)):
+                continue
+            if len(names) >= width or is_ragged or (delimiter != "," and found[0] == [0, 1, 2]):
+                if width <= len(names) <= width + 1 or delimiter is not None or is_ragged:
+                    return names
+                continue  # a sentence about x, y and z
+            raise P2VError(
+                f"names {len(names)} columns but has {width}; if it has decimal commas, save it with semicolons"
+            )
     return []
 
 
-def _label_column(names: list[str], columns: list[int], width: int, labels: str | None, suffix: str) -> list[int]:
-    if labels and labels.isdecimal() and 0 < int(labels) <= width:
-        return [int(labels) - 1]
-    wanted = [plain_name(labels)] if labels else LABEL_NAMES
-    if named := [names.index(name) for name in wanted if name in names]:
-        return named[:1]
-    if labels:
-        raise P2VError(f"has no column {labels}")
-    ends_in_colour = width == 6 or (suffix == ".pts" and width == 7)
-    return [] if names or ends_in_colour or width - 1 in columns else [width - 1]
+def _check_unnamed(above: list[str], delimiter: str | None, width: int) -> None:
+    """A header that names other things than coordinates is that of another kind of table."""
+    names = _fields(above[-1], delimiter) if above else []
+    is_header = delimiter and len(names) == width and all(re.search("[a-zA-Z]", name) for name in names)
+    if is_header and (width > 3 or len({name.rstrip("0123456789") for name in names}) > 1):  # V1, V2, V3 say nothing
+        raise NoShape(f"has no columns named x, y and z (it has {', '.join(names[:6])}); name them with --columns")
 
 
 def _parse(lines: list[str], first_line: int, dialect: _Dialect) -> np.ndarray:
@@ -205,16 +204,16 @@ def _parse_slowly(lines: list[str], first_line: int, dialect: _Dialect) -> Itera
         is_remark = line.lstrip().startswith(("//", "%")) or sum(map(bool, map(_NUMBER.fullmatch, filled))) < 2
         if is_count or (is_remark and not (filled and _NUMBER.fullmatch(filled[0]))):
             continue
-        values = [_number(fields[n], dialect) if n < len(fields) else None for n in dialect.columns]
+        values = [_number(fields[n], dialect.decimal_comma) if n < len(fields) else None for n in dialect.columns]
         if None in values[:3]:
             raise P2VError(f"line {number} is not a point ({line.strip()[:60]}); repair or remove it")
         yield [np.nan if value is None else value for value in values]
 
 
-def _number(field: str, dialect: _Dialect) -> float | None:
+def _number(field: str, decimal_comma: bool) -> float | None:
     if field.lower() in _MISSING:
         return np.nan
     try:
-        return float((field.replace(",", ".") if dialect.decimal_comma else field).replace("−", "-"))
+        return float((field.replace(",", ".") if decimal_comma else field).replace("−", "-"))
     except ValueError:
         return None

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import os
+import re
 import time
 import urllib.error
 import urllib.request
@@ -13,8 +14,9 @@ from urllib.parse import urlsplit
 import h5py
 
 from p2v import __version__
-from p2v.data import archives, catalog
-from p2v.data.store import data_home
+from p2v.data.benchmarks import catalog
+from p2v.data.files import archives
+from p2v.data.home import data_home
 from p2v.errors import P2VError, first_line, require
 from p2v.files import digest, locked
 from p2v.progress import notice, track
@@ -22,6 +24,8 @@ from p2v.progress import notice, track
 HUB = "https://huggingface.co"
 ATTEMPTS = 4  # in a row without progress, per mirror
 PAUSE_SECONDS = 1.0
+MAX_PAUSE_SECONDS = 330  # Hugging Face counts requests in windows of five minutes
+TIMEOUT_SECONDS = 30
 
 
 class _Retry(P2VError):
@@ -89,7 +93,11 @@ def _with_retries(url: str, part: Path, title: str, token: str | None) -> None:
             failures, most = (0, size) if size > most else (failures + 1, most)
             if failures == ATTEMPTS:
                 raise
-            time.sleep(min(error.seconds or PAUSE_SECONDS * failures, 60))
+            if error.seconds > MAX_PAUSE_SECONDS:
+                raise P2VError(f"{error}, and it asks to wait {error.seconds:,.0f} s") from None
+            if error.seconds > 5:
+                notice(f"{urlsplit(url).netloc} asks to wait {error.seconds:.0f} s.")
+            time.sleep(error.seconds or PAUSE_SECONDS * failures)
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
@@ -110,14 +118,16 @@ def _transfer(url: str, part: Path, title: str, token: str | None) -> None:
     headers |= {"Range": f"bytes={have}-"} if have else {}
     headers |= {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        response = urllib.request.build_opener(_Redirects).open(urllib.request.Request(url, None, headers), timeout=30)
+        response = urllib.request.build_opener(_Redirects).open(
+            urllib.request.Request(url, None, headers), timeout=TIMEOUT_SECONDS
+        )
     except urllib.error.HTTPError as error:
         error.close()
         if error.code == 416 and have:
             return  # there is no more; verifying tells whether it is right
-        reason, wait = f"HTTP {error.code} {error.reason}", error.headers.get("Retry-After", "")
+        reason = f"HTTP {error.code} {error.reason}"
         if error.code == 429 or error.code >= 500:
-            raise _Retry(reason, int(wait) if wait.isdecimal() else 0) from None
+            raise _Retry(reason, _asked_wait(error)) from None
         raise P2VError(reason) from None
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)
@@ -140,6 +150,14 @@ def _transfer(url: str, part: Path, title: str, token: str | None) -> None:
             raise _Retry("the connection was cut")
 
 
+def _asked_wait(error: urllib.error.HTTPError) -> int:
+    """In seconds. Hugging Face says it as in `RateLimit: "resolvers";r=0;t=55`."""
+    if (wait := error.headers.get("Retry-After", "")).isdecimal():
+        return int(wait)
+    reset = re.search(r"\bt=(\d+)", error.headers.get("RateLimit", ""))
+    return int(reset[1]) if reset and error.code == 429 else 0
+
+
 def _read(response: http.client.HTTPResponse) -> bytes:
     # Apart from writing, so that a full disk is not taken for a bad mirror.
     try:
@@ -151,11 +169,12 @@ def _read(response: http.client.HTTPResponse) -> bytes:
 def _from_drive(url: str, part: Path) -> None:
     gdown = require("gdown", "drive", "Google Drive")
     try:
-        (gdown.download_folder if "/folders/" in url else gdown.download)(url=url, output=str(part), resume=True)
+        download = gdown.download_folder if "/folders/" in url else gdown.download
+        download(url=url, output=str(part), resume=True, timeout=TIMEOUT_SECONDS, retries=ATTEMPTS)
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise P2VError(first_line(error)) from None
+        raise P2VError(" ".join(str(error).split()) or repr(error)) from None  # the reason follows its first line
     if not part.exists():
         raise P2VError("it sent nothing; its daily quota may be used up")
 

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from p2v.data.reading import is_clutter
 from p2v.errors import P2VError, first_line
 from p2v.progress import track
 
@@ -44,6 +43,10 @@ def _members(path: Path) -> Iterator[Iterator[Member]]:
         raise P2VError(f"{path} is cut short or is not an archive ({first_line(error)}). Fetch it again.") from None
 
 
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
 def _check_limits(path: Path, members: int, size: int) -> None:
     if members > MAX_MEMBERS or size > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size):
         raise P2VError(
@@ -69,7 +72,7 @@ def unpack(path: Path, folder: Path) -> None:
             total += size
             _check_limits(path, count, total)
             target = folder.joinpath(*parts)
-            if not any(map(is_clutter, parts)) and not (target.exists() and target.stat().st_size == size):
+            if not any(map(is_hidden, parts)) and not (target.exists() and target.stat().st_size == size):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source = opened()
                 assert source is not None

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
-from p2v.data.reading import Item, size_of
+from p2v.data.files.manifest import Entry, stamp
 from p2v.errors import P2VError
 
 Job = TypeVar("Job")
@@ -21,15 +21,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_groups(items: Sequence[Item], most_files: int, most_bytes: int = 1 << 24) -> list[list[Item]]:
-    groups: list[list[Item]] = []
+def in_groups(entries: Sequence[Entry], most_files: int, most_bytes: int = 1 << 24) -> list[list[Entry]]:
+    groups: list[list[Entry]] = []
     filled = most_bytes
-    for item in items:
+    for entry in entries:
         if filled >= most_bytes or len(groups[-1]) == most_files:
             groups.append([])
             filled = 0
-        groups[-1].append(item)
-        filled += size_of(item.path)
+        groups[-1].append(entry)
+        filled += stamp(entry.path)[0]
     return groups
 
 

@@ -1,26 +1,27 @@
 """The layouts of the benchmarks, recognised by their marker files wherever they lie."""
 
+import dataclasses
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from p2v.data import catalog
-from p2v.data.folders import Source
-from p2v.data.reading import Item
-from p2v.data.splits import fold_name
+from p2v.data.benchmarks import catalog
+from p2v.data.files.manifest import Entry, Manifest
+from p2v.data.files.options import FileOptions
 from p2v.errors import P2VError
 
 Index = dict[str, list[Path]]  # file name -> where such files lie
 
 
-def recognise(files: list[Path]) -> list[Source]:
+def recognise(files: list[Path]) -> list[Manifest]:
     index: Index = defaultdict(list)
     for path in files:
         index[path.name].append(path)
     layouts = (_modelnet_hdf5, _modelnet_resampled, _fewshot, _scanobjectnn, _shapenetpart, _shapenet)
-    return [source for layout in layouts for source in layout(dict(index)) if source.items]
+    return [manifest for layout in layouts for manifest in layout(dict(index)) if manifest.entries]
 
 
 def _matching(index: Index, pattern: str) -> list[tuple[re.Match[str], Path]]:
@@ -33,11 +34,33 @@ def _lines(path: Path) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def _benchmark(name: str, items: list[Item], classes: list[str] | None = None, labels: str | None = None) -> Source:
-    return Source(items, name, classes or catalog.labels(name)["classes"], "y", True, labels)
+def _benchmark(
+    name: str, entries: list[Entry], classes: list[str] | None = None, labels: str | None = None
+) -> Manifest:
+    options = FileOptions(up="y", labels=labels)
+    entries = [dataclasses.replace(entry, options=options, published=True) for entry in entries]
+    return Manifest(entries, name, classes or catalog.labels(name)["classes"])
 
 
-def _modelnet_hdf5(index: Index) -> Iterator[Source]:
+def stated_by_path(path: Path) -> FileOptions:
+    """ModelNet's own meshes are z-up. The path tells, so one of them reads the same alone as with the rest."""
+    if not (match := re.fullmatch(r"(\w+)_\d{4}\.off", path.name)):
+        return FileOptions()
+    folders = {folder.name for folder in Path(os.path.realpath(path.parent), path.name).parents[:2]}
+    is_modelnet = match[1] in catalog.labels("modelnet40")["classes"] and folders - {"train", "test"} == {match[1]}
+    return FileOptions(up="z" if is_modelnet and len(folders) == 2 else None)
+
+
+def as_modelnet(manifest: Manifest) -> Manifest:
+    """A folder of nothing but ModelNet's meshes, with classes and splits, is a release of that benchmark."""
+    meshes = [entry for entry in manifest.entries if not entry.among]
+    if not meshes or not all(entry.options.up and entry.split and entry.label for entry in meshes):
+        return manifest
+    layout = f"modelnet{10 if len({entry.label for entry in meshes}) <= 10 else 40}-meshes"
+    return dataclasses.replace(manifest, entries=meshes, layout=layout)
+
+
+def _modelnet_hdf5(index: Index) -> Iterator[Manifest]:
     shards = _matching(index, r"ply_data_(train|test)\d+\.h5")
     for folder in sorted({path.parent for _, path in shards}):
         if (folder / "all_object_categories.txt").exists():
@@ -47,35 +70,35 @@ def _modelnet_hdf5(index: Index) -> Iterator[Source]:
             listed = folder / f"{split}_files.txt"
             splits |= {Path(line).name: split for line in (_lines(listed) if listed.exists() else [])}
         names = folder / "shape_names.txt"
-        items = [Item(folder / name, name, split) for name, split in splits.items()]
+        entries = [Entry(folder / name, name, split) for name, split in splits.items()]
         classes = _lines(names) if names.exists() else []
         is_modelnet = set(classes) <= set(catalog.labels("modelnet40")["classes"])
-        yield _benchmark("modelnet40", items, classes) if is_modelnet else Source(items, classes=classes)
+        yield _benchmark("modelnet40", entries, classes) if is_modelnet else Manifest(entries, classes=classes)
 
 
-def _modelnet_resampled(index: Index) -> Iterator[Source]:
-    items = []
+def _modelnet_resampled(index: Index) -> Iterator[Manifest]:
+    entries = []
     for split in ("train", "test"):
         for listed in index.get(f"modelnet40_{split}.txt", [])[:1]:
             for shape in _lines(listed):
                 label = shape.rpartition("_")[0]
-                items.append(Item(listed.parent / label / f"{shape}.txt", f"{label}/{shape}.txt", split, label))
-    if not any(item.path.exists() for item in items):
+                entries.append(Entry(listed.parent / label / f"{shape}.txt", f"{label}/{shape}.txt", split, label))
+    if not any(entry.path.exists() for entry in entries):
         caches = _matching(index, r"modelnet40_(train|test)_8192pts_fps\.dat")
-        items = [Item(path, path.name, match[1]) for match, path in caches]
-    yield _benchmark("modelnet40-resampled", items)
+        entries = [Entry(path, path.name, match[1]) for match, path in caches]
+    yield _benchmark("modelnet40-resampled", entries)
 
 
-def _fewshot(index: Index) -> Iterator[Source]:
-    items = [
-        Item(path, f"{path.parent.name}/{path.name}", fold_name(int(size[1]), int(size[2]), int(fold[1])))
+def _fewshot(index: Index) -> Iterator[Manifest]:
+    entries = [
+        Entry(path, f"{path.parent.name}/{path.name}", catalog.fold_name(int(size[1]), int(size[2]), int(fold[1])))
         for fold, path in _matching(index, r"(\d+)\.pkl")
         if (size := re.fullmatch(r"(\d+)way_?(\d+)shot", path.parent.name))
     ]
-    yield _benchmark("modelnet40-fewshot", items)
+    yield _benchmark("modelnet40-fewshot", entries)
 
 
-def _scanobjectnn(index: Index) -> Iterator[Source]:
+def _scanobjectnn(index: Index) -> Iterator[Manifest]:
     variants = [
         ("obj_bg", "main_split", ""),
         ("obj_only", "main_split_nobg", ""),
@@ -90,14 +113,14 @@ def _scanobjectnn(index: Index) -> Iterator[Source]:
                 "Put it in main_split/ or main_split_nobg/."
             )
         paths = {match[1]: path for match, path in found if path.parent.name == folder or (suffix and path in loose)}
-        yield _benchmark(f"scanobjectnn-{variant}", [Item(path, path.name, split) for split, path in paths.items()])
+        yield _benchmark(f"scanobjectnn-{variant}", [Entry(path, path.name, split) for split, path in paths.items()])
 
 
-def _shapenetpart(index: Index) -> Iterator[Source]:
+def _shapenetpart(index: Index) -> Iterator[Manifest]:
     known = catalog.labels("shapenetpart")
     names = dict(zip(known["synsets"], known["classes"]))
     for marker in index.get("synsetoffset2category.txt", []):
-        root, items = marker.parent, []
+        root, entries = marker.parent, []
         if any(root.glob("*/points_label")):
             raise P2VError(
                 f"{root} is ShapeNetPart without normals. Get the v0_normal release: p2v data download shapenetpart"
@@ -107,15 +130,15 @@ def _shapenetpart(index: Index) -> Iterator[Source]:
             try:
                 shapes = {tuple(entry.split("/")[-2:]) for path in paths for entry in json.loads(path.read_bytes())}
                 for synset, shape in sorted(shapes):
-                    items.append(Item(root / synset / f"{shape}.txt", f"{synset}/{shape}.txt", split, names[synset]))
+                    entries.append(Entry(root / synset / f"{shape}.txt", f"{synset}/{shape}.txt", split, names[synset]))
             except (OSError, ValueError, KeyError):
                 raise P2VError(
                     f"The lists in {root}/train_test_split are missing or damaged. Unpack them again."
                 ) from None
-        yield _benchmark("shapenetpart", items, labels="7")
+        yield _benchmark("shapenetpart", entries, labels="7")
 
 
-def _shapenet(index: Index) -> Iterator[Source]:
+def _shapenet(index: Index) -> Iterator[Manifest]:
     known = catalog.labels("shapenet55")
     names = dict(zip(known["synsets"], known["classes"]))
     splits: dict[str, str] = {}
@@ -129,11 +152,13 @@ def _shapenet(index: Index) -> Iterator[Source]:
         raise P2VError(f"ShapeNet55 comes without its split lists. {catalog.entries()['shapenet55']['manual']}.")
     if clouds:
         folder = next(iter(clouds.values())).parent
-        items = [Item(clouds.get(name, folder / name), name, split, names[name[:8]]) for name, split in splits.items()]
-        yield _benchmark("shapenet55", items)
+        entries = [
+            Entry(clouds.get(name, folder / name), name, split, names[name[:8]]) for name, split in splits.items()
+        ]
+        yield _benchmark("shapenet55", entries)
     meshes = []
     for path in index.get("model_normalized.obj", []):
         synset, shape = path.parent.parent.parent.name, path.parent.parent.name
         if synset in names:
-            meshes.append(Item(path, f"{synset}/{shape}", splits.get(f"{synset}-{shape}.npy"), names[synset]))
+            meshes.append(Entry(path, f"{synset}/{shape}", splits.get(f"{synset}-{shape}.npy"), names[synset]))
     yield _benchmark("shapenetcore", meshes)

@@ -1,0 +1,1 @@
+"""From files to clean clouds: list, read, clean. Nothing here imports torch."""

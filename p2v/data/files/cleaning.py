@@ -1,0 +1,186 @@
+"""Cleaning one cloud, so that units, offset, order, repeats and stray points make no difference."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from p2v.data.files.content import Content
+from p2v.data.files.frame import Frame, turned, turned_back
+from p2v.data.files.options import MIN_POINTS, FileOptions
+from p2v.data.files.ordering import even_order, sorted_order
+from p2v.data.files.parts import UNLABELLED, Parts
+from p2v.data.files.signatures import exact_key, signature
+from p2v.data.files.surface import Surface
+from p2v.errors import P2VError
+
+STRAY_GAP = 3  # strays lie this many times farther out than everything else
+STRAY_SHARE = 0.02
+CLUSTER_POINTS = 6  # so many, close together, are a detached part
+METRES_PER_DEGREE = 111_319.49
+
+
+@dataclass
+class Cloud:
+    points: np.ndarray  # (N, 3) float32: y-up, within the unit sphere, in a shuffled but canonical order
+    parts: np.ndarray | None  # (N,). A cloud with part labels keeps all its points
+    frame: Frame
+    key: int
+    signature: np.ndarray
+    dropped: dict[str, int]  # points, by reason
+    facts: list[str]  # what the file was taken to be
+    label_choices: list[str]
+
+
+def clean(content: Content, parts: Parts, options: FileOptions) -> Cloud:
+    """The one path from raw coordinates to what models see."""
+    stretch = _stretch(content)
+    # Turn first, so that the canonical order is that of the upright cloud.
+    points, labels = turned(content.points * stretch, options.up), parts.labels
+    dropped: Counter[str] = Counter()
+    if content.faces is not None and len(content.faces):
+        surface = Surface(points, content.faces)
+        points, faces, vertices = surface.sample(options.pool)
+        labels = None if labels is None else labels[faces if parts.per_face else vertices]
+        kept = np.arange(len(points))  # these have a canonical order already, which rounding upsets less
+    else:
+        surface, kept = None, _distinct(points, usable_points(content, dropped), dropped)
+    columns = np.ascontiguousarray(points.T).take(kept, axis=1)  # NumPy is far faster along long rows
+    stray = _strays(columns)
+    if labels is not None:
+        stray &= labels[kept] == UNLABELLED
+    if stray.any():
+        dropped["stray"], columns, kept = int(stray.sum()), columns[:, ~stray], kept[~stray]
+    _check_count(len(kept))
+    if not surface and not content.in_degrees:
+        _check_units(turned_back(columns.T, options.up))
+
+    center = columns.mean(1)
+    frame = Frame(stretch, options.up, center, _radius(columns, center))
+    order = even_order(len(kept), options.pool if labels is None else len(kept))
+    return Cloud(
+        ((columns.take(order, axis=1).T - center) / frame.radius).astype(np.float32),
+        None if labels is None else labels[kept[order]],
+        frame,
+        exact_key(turned_back(surface.face_centers if surface else columns.T, options.up).T),
+        signature(*surface.quadrature()) if surface else signature(columns),
+        dict(+dropped),
+        _facts(content, parts),
+        parts.choices,
+    )
+
+
+def as_published(content: Content, parts: Parts, options: FileOptions) -> Cloud:
+    """A benchmark's cloud: moved and scaled, but every point stays."""
+    points = content.points.astype(np.float64)
+    if not np.isfinite(points).all():
+        return clean(content, parts, options)
+    _check_count(len(points))
+    columns = np.ascontiguousarray(points.T)
+    center = columns.mean(1)
+    frame = Frame(np.ones(3), "y", center, _radius(columns, center))
+    # Files with labels may list one part after another.
+    order = slice(options.pool) if parts.labels is None else even_order(len(points), len(points))
+    labels = None if parts.labels is None else parts.labels[order]
+    return Cloud(frame.to_cloud(points[order]), labels, frame, exact_key(columns), signature(columns), {}, [], [])
+
+
+def usable_points(content: Content, dropped: Counter[str]) -> np.ndarray:
+    """(N,) whether a point is a measurement at all. The others are counted in `dropped`."""
+    x, y, z = content.points.T
+    usable = np.ones(len(x), bool)
+    finite = np.isfinite(x) & np.isfinite(y) & np.isfinite(z)
+    for reason, ruled_out in {"not finite": ~finite, **content.invalid}.items():
+        dropped[reason] = int((usable & ruled_out).sum())
+        usable &= ~ruled_out
+    if not finite.any():
+        raise P2VError("has no finite points" if len(x) else "has no points")
+    if not usable.any():
+        raise P2VError(f"has only points that it marks as {' or '.join(content.invalid)}")
+    return usable
+
+
+def _distinct(points: np.ndarray, usable: np.ndarray, dropped: Counter[str]) -> np.ndarray:
+    """The rows of the usable points, each point once, in canonical order."""
+    rows = np.flatnonzero(usable)
+    order, is_new = sorted_order(np.ascontiguousarray(points.T)[:, rows])
+    kept = rows[order[is_new]]
+    if len(kept) == len(rows):
+        return kept
+    if len(kept) == 1:
+        raise P2VError(f"has {len(rows):,} points that are all identical")
+    repeats = np.diff(np.flatnonzero(is_new), append=len(rows))
+    # Depth cameras write 0 0 0 for a pixel that saw nothing. A true point there repeats no more than others do.
+    at_origin = ~points[kept].any(1)
+    if repeats[at_origin].sum() > repeats[~at_origin].max():
+        dropped["without depth (0 0 0)"] = int(repeats[at_origin].sum())
+        kept, repeats = kept[~at_origin], repeats[~at_origin]
+    dropped["repeated"] = int(repeats.sum()) - len(kept)
+    return kept
+
+
+def _stretch(content: Content) -> np.ndarray:
+    if not content.in_degrees:
+        return np.array([1, 1, content.height_scale], np.float64)
+    latitude = np.radians(np.nanmedian(content.points[:, 1]))
+    return np.array([METRES_PER_DEGREE * np.cos(latitude), METRES_PER_DEGREE, content.height_scale])
+
+
+def _check_units(points: np.ndarray) -> None:
+    """Degrees beside metres make a needle, far from the origin."""
+    if abs(points[0, 0]) > 360 or abs(points[0, 1]) > 180:
+        return
+    x, y, z = (np.ptp(axis) for axis in points.T)
+    if min(x, y) > 0 and max(x, y) < min(z, np.abs(points[0, :2]).max()) / 1000:
+        raise P2VError(
+            "seems to hold longitude and latitude beside a height; project it to metres, or for a table "
+            "say which is which, as in --columns lon,lat,z"
+        )
+
+
+def _facts(content: Content, parts: Parts) -> list[str]:
+    facts = [f"points from {content.source}"] if content.source else []
+    facts += ["degrees turned into metres"] if content.in_degrees else []
+    return facts + ([] if parts.labels is None else [f"part labels from {parts.column}"])
+
+
+def _check_count(usable: int) -> None:
+    if usable < MIN_POINTS:
+        raise P2VError(f"has only {usable} usable points, and a shape needs at least {MIN_POINTS}")
+
+
+def _radius(columns: np.ndarray, center: np.ndarray) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        radius = float(np.sqrt(_squared_distances(columns, center).max()))
+    if not 0 < radius < np.inf:
+        raise P2VError("has points that are all identical, or coordinates too extreme to measure")
+    return radius
+
+
+def _squared_distances(columns: np.ndarray, point: np.ndarray) -> np.ndarray:
+    x, y, z = (np.square(column - value) for column, value in zip(columns, point))
+    return x + y + z
+
+
+def _strays(columns: np.ndarray) -> np.ndarray:
+    """The few scattered points beyond a wide empty shell. A pole leaves no such gap, and a cluster is a part."""
+    count = columns.shape[1]
+    if count < MIN_POINTS:
+        return np.zeros(count, bool)
+    with np.errstate(over="ignore"):
+        distances = _squared_distances(columns, np.partition(columns, count // 2)[:, count // 2])
+        inner = count - 1 - max(3, int(STRAY_SHARE * count))
+        outer = np.sort(np.partition(distances, inner)[inner:])
+        gaps = np.flatnonzero(outer[1:] > STRAY_GAP**2 * outer[:-1])
+        if not len(gaps):
+            return np.zeros(count, bool)
+        body = outer[gaps[0]]  # its squared radius
+        stray = distances > body
+        far = columns[:, stray]
+        probes = far[:, even_order(far.shape[1], 500)]
+        clustered = np.zeros(far.shape[1], bool)
+        for probe in probes.T:
+            if (_squared_distances(probes, probe) < body / 4).sum() >= CLUSTER_POINTS:
+                clustered |= _squared_distances(far, probe) < body
+    stray[stray] = ~clustered
+    return stray

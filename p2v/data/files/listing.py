@@ -1,0 +1,142 @@
+"""Which of a folder's files are shapes. Everything else is left out by kind, and named."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from p2v.data.benchmarks.layouts import stated_by_path
+from p2v.data.files import arrays
+from p2v.data.files.archives import is_hidden
+from p2v.data.files.manifest import Entry, Manifest
+from p2v.data.files.options import FileOptions
+from p2v.data.files.reading import SUFFIXES, format_of
+from p2v.data.home import data_home
+from p2v.errors import P2VError
+from p2v.outputs import STAMP
+
+NamesIn = Callable[[Path], set[str]]  # what a folder holds
+
+LABEL_SUFFIXES = (".seg", ".label", ".labels")
+POINTCEPT = "coord.npy"  # a shape as a folder, with a file per column
+_TEXT = (".txt", ".csv", ".tsv")
+_PAPERWORK = re.compile(
+    r"read[ _-]?me.*|licen[cs]e|copying|change(log|s)|notes?|requirements|"
+    r"(.*[_. -])?(labels?|classes|targets|annotations|metadata|manifest|splits?|predictions)",
+    re.IGNORECASE,
+)
+_COLMAP = ("cameras.txt", "images.txt", "frames.txt", "rigs.txt")
+_LABEL_ENDINGS = [
+    *LABEL_SUFFIXES,
+    *map("".join, itertools.product("_.-", ("label", "labels", "seg"), (".txt", ".npy"))),
+]
+_LABEL_FOLDERS = {"labels", "label", "seg", "points_label"}
+_POINT_FOLDERS = {"points", "point", "pts", "xyz", "clouds", "pointclouds", "scans", "velodyne", "data", "meshes"}
+_OWN = "written by p2v"
+
+
+def readable(name: str) -> str:
+    """A name in another encoding than the system's, as text that any output can hold."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def walk(folder: Path) -> list[Path]:
+    """Every file below a folder, in a fixed order. Links are followed, but not in circles, nor into p2v's folders."""
+    files, seen = [], {os.path.realpath(data_home())} - {os.path.realpath(folder)}
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
+        base, real = Path(parent), os.path.realpath(parent)
+        if real in seen or (base != folder and _holds_runs(base, names)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        files += [base / name for name in sorted(names) if not is_hidden(name)]
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _holds_runs(folder: Path, names: list[str]) -> bool:
+    return ".lock" in names and ("run.json" in names or any(folder.glob("*/run.json")))
+
+
+def list_shapes(files: list[Path], root: Path | None, options: FileOptions, listing: NamesIn | None = None) -> Manifest:
+    """An entry for each shape among the files of a folder or, without a `root`, for each file that the user named."""
+    listing = listing or functools.cache(names_in)
+    kinds = {path: _other_kind(path, options, listing) if root else None for path in files}
+    beside = {path: tuple(_side_files(path, listing)) for path, kind in kinds.items() if not kind}
+    taken = {side for sides in beside.values() for _, side in sides}
+    shapes = [path for path in beside if path not in taken]
+    # Among other formats, or above the class folders, text is often a list or a note.
+    doubtful = {path for path in shapes if format_of(path) in _TEXT and path.parent == root}
+    entries = [
+        Entry(
+            path,
+            readable(str(path)),
+            options=stated_by_path(path),
+            beside=beside[path],
+            among=len(shapes) - len(doubtful) if path in doubtful else 0,
+        )
+        for path in shapes
+    ]
+    left_out = [(kind, readable(path.name)) for path, kind in kinds.items() if kind and path not in taken]
+    return Manifest(entries, left_out=left_out, own_outputs=[path for path, kind in kinds.items() if kind == _OWN])
+
+
+def require_shapes(manifest: Manifest, source: Path) -> Manifest:
+    if manifest.entries:
+        return manifest
+    kinds = ", ".join(dict.fromkeys(kind for kind, _ in manifest.left_out))
+    found = f" Its files are of other kinds: {kinds}." if kinds else ""
+    if ".bin" in kinds:
+        found += " For .bin files of float32, name their columns, as in --columns x,y,z,intensity."
+    raise P2VError(f"{source} has no point clouds or meshes.{found} p2v reads {' '.join(SUFFIXES)}")
+
+
+def names_in(folder: Path) -> set[str]:
+    with suppress(OSError):
+        return set(os.listdir(folder))  # noqa: PTH208
+    return set()
+
+
+def _other_kind(path: Path, options: FileOptions, listing: NamesIn) -> str | None:
+    """What a file is, if it is no shape."""
+    suffix = format_of(path)
+    if suffix not in SUFFIXES or (suffix == ".bin" and not options.columns):
+        return readable(suffix) or "without a suffix"
+    if suffix in _TEXT and _PAPERWORK.fullmatch(path.stem):
+        return "notes and tables"
+    if path.name in _COLMAP and "points3D.txt" in listing(path.parent):
+        return "notes and tables"
+    if suffix in (".npz", ".h5") and path.is_file() and arrays.is_own_output(path):
+        return _OWN
+    if path.name.endswith((".parts.ply", ".features.ply")) and path.is_file() and _is_own_ply(path):
+        return _OWN
+    return None
+
+
+def _is_own_ply(path: Path) -> bool:
+    with path.open("rb") as file:
+        header = file.read(400)
+    unstamped = rb"ply\nformat .*\nelement vertex \d+\n(property double [xyz]\n){3}property uchar red"
+    return STAMP.encode() in header or bool(re.match(unstamped, header))  # p2v 0.1.0 wrote no stamp
+
+
+def _side_files(path: Path, listing: NamesIn) -> Iterator[tuple[str, Path]]:
+    """Files that hold more columns of this shape, and the name of each column."""
+    folder, names = path.parent, listing(path.parent)
+    if path.name == POINTCEPT:
+        yield from ((name[:-4], folder / name) for name in sorted(names - {POINTCEPT}) if name.endswith(".npy"))
+        return
+    stem = path.stem
+    sides = [folder / (stem + ending) for ending in _LABEL_ENDINGS if stem + ending in names]
+    # As in points/a.pts and labels/a.seg.
+    for other in sorted(_LABEL_FOLDERS & listing(folder.parent)) if folder.name in _POINT_FOLDERS else ():
+        matching = {stem + ending for ending in (*LABEL_SUFFIXES, ".txt", ".npy")} & listing(folder.parent / other)
+        sides += [folder.parent / other / name for name in sorted(matching)]
+    yield from (("label", side) for side in sides[:1])

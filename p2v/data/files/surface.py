@@ -1,0 +1,53 @@
+"""Points on a mesh, spread by area. The order of its vertices and faces is immaterial."""
+
+import numpy as np
+
+from p2v.data.files.ordering import fixed_draws, sorted_order
+from p2v.data.files.polygons import LACKS_VERTICES
+from p2v.errors import P2VError
+
+QUADRATURE_POINTS = 1 << 14
+
+
+class Surface:
+    def __init__(self, vertices: np.ndarray, faces: np.ndarray) -> None:
+        if faces.ndim != 2 or faces.shape[1] != 3 or faces.dtype.kind not in "iu":
+            raise P2VError(f"has faces of shape {faces.shape}; save them as whole numbers of shape (faces, 3)")
+        if faces.min() < 0 or faces.max() >= len(vertices):
+            raise P2VError(LACKS_VERTICES)
+        order, is_new = sorted_order(vertices.T)
+        ranks = np.empty(len(order), np.int64)
+        ranks[order] = np.cumsum(is_new) - 1
+        ranked = np.sort(ranks[faces], axis=1)
+        face_order, is_new_face = sorted_order(ranked.T)
+        rows = face_order[is_new_face]
+        a, b, c = (vertices[corner] for corner in order[is_new][ranked[rows]].T)
+        with np.errstate(all="ignore"):
+            areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
+        if not areas.sum() > 0:
+            raise P2VError("is a mesh with no area")
+        self.rows, self.areas = rows[areas > 0], areas[areas > 0]  # each distinct face's row in the file
+        self.vertices, self.corners = vertices, order[is_new][ranked[self.rows]]
+        self.face_centers = (a + b + c)[areas > 0] / 3
+
+    def sample(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Points, and the face and the nearest vertex of each."""
+        along, u, v = fixed_draws(3, count)
+        totals = self.areas.cumsum()
+        faces = np.searchsorted(totals, (np.arange(count) + along) / count * totals[-1])
+        points, weights = self._within(faces, u, v)
+        return points, self.rows[faces], self.corners[faces, weights.argmax(1)]
+
+    def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
+        """Points (3, N) and weights that give a mean over the surface far more exactly than a sample does."""
+        counts = np.ceil(self.areas * (QUADRATURE_POINTS / self.areas.sum())).astype(np.int64)
+        faces = np.arange(len(counts)).repeat(counts)
+        number = np.arange(len(faces))
+        within = number - (counts.cumsum() - counts)[faces]
+        u = (within + faces * 2**0.5 % 1) / counts[faces]
+        return self._within(faces, u, number * 0.6180339887498949 % 1)[0].T, (self.areas / counts)[faces]
+
+    def _within(self, faces: np.ndarray, u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        a, b, c = (self.vertices[corner] for corner in self.corners[faces].T)
+        weights = np.stack([1 - np.sqrt(u), np.sqrt(u) * (1 - v), np.sqrt(u) * v], 1)
+        return a + weights[:, 1:2] * (b - a) + weights[:, 2:] * (c - a), weights

@@ -1,0 +1,129 @@
+"""From what each file gave to a data set: its classes, its parts, and splits with no shape on both sides."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from p2v.data.benchmarks import catalog
+from p2v.data.copies import Signed, held_out
+from p2v.data.files.manifest import Manifest
+from p2v.data.files.signatures import copies_among
+from p2v.data.files.tally import counted
+from p2v.data.schema import plain_class
+from p2v.data.store import count_on_side
+from p2v.errors import P2VError
+
+Record = dict[str, Any]  # of one shape: its name, split, label, size, key and parts
+TEST_SHARE = 0.2
+
+
+@dataclass
+class Joined:
+    classes: list[str]
+    labels: np.ndarray
+    parts: list[int]
+    class_parts: list[list[int]]
+    splits: dict[str, np.ndarray]
+    split_is_drawn: bool
+    benchmark: str | None
+    notes: list[str]
+
+
+def join(shapes: list[Record], signatures: np.ndarray, manifest: Manifest) -> Joined:
+    classes, labels = _classes(shapes, manifest)
+    parts, class_parts = _parts(shapes, labels, classes, manifest)
+    signed = Signed(signatures, labels)
+    labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
+    splits, drawn = _splits(shapes, signed, labelled)
+    notes = []
+    if drawn and "test" in splits:
+        notes.append(
+            f"No test split was given, so {counted(len(splits['test']), 'shape')} are held out, evenly by class."
+        )
+    notes += _separate([shape["name"] for shape in shapes], signed, splits, as_published=manifest.layout is not None)
+    if "train" in splits and "test" in splits:
+        lonely = [classes[label] for label in np.setdiff1d(labels[splits["test"]], [-1, *labels[splits["train"]]])]
+        notes += [f"Classes with test shapes but none for training: {', '.join(lonely[:8])}."] if lonely else []
+    incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
+    is_benchmark = not incomplete and "sizes" in catalog.entries().get(manifest.layout or "", {})
+    benchmark = manifest.layout if is_benchmark else None
+    return Joined(classes, labels, parts, class_parts, splits, drawn, benchmark, notes + incomplete)
+
+
+def _classes(shapes: list[Record], manifest: Manifest) -> tuple[list[str], np.ndarray]:
+    def name(label: Any) -> str | None:
+        if isinstance(label, float) and label.is_integer():
+            label = int(label)
+        if isinstance(label, int) and manifest.classes:
+            if not 0 <= label < len(manifest.classes):
+                raise P2VError(f"Label {label} is not one of the {len(manifest.classes)} classes of {manifest.layout}.")
+            return manifest.classes[label]
+        return None if label is None else str(label)
+
+    spellings: dict[str, str] = {}  # train/Chair and test/chair are one class
+    names = [name(shape["label"]) for shape in shapes]
+    names = [name and spellings.setdefault(plain_class(name), name) for name in names]
+    present = {name for name in names if name is not None}
+    extra = sorted(present - set(manifest.classes), key=lambda name: (len(name) * name.isdecimal(), name))
+    classes = manifest.classes + extra
+    positions = {name: number for number, name in enumerate(classes)}
+    return classes, np.array([-1 if name is None else positions[name] for name in names])
+
+
+def _parts(
+    shapes: list[Record], labels: np.ndarray, classes: list[str], manifest: Manifest
+) -> tuple[list[int], list[list[int]]]:
+    if manifest.layout == "shapenetpart":
+        schema = catalog.schema(manifest.layout)
+        return schema.parts, schema.class_parts
+    per_class: list[set[int]] = [set() for _ in range(max(len(classes), 1))]
+    for shape, label in zip(shapes, labels):
+        if label >= 0 or not classes:  # among classes, a shape without one belongs to none of them
+            per_class[max(label, 0)].update(shape["parts"])
+    parts = sorted(set().union(*per_class))
+    return parts, [np.searchsorted(parts, sorted(own or parts)).tolist() for own in per_class if parts]
+
+
+def _splits(shapes: list[Record], signed: Signed, labelled: np.ndarray) -> tuple[dict[str, np.ndarray], bool]:
+    names = np.array([shape["split"] or "train" for shape in shapes], object)
+    for name in ("val", "test"):
+        if labelled.any() and not labelled[names == name].any():  # nothing there can be scored
+            names[names == name] = "train"
+    if "test" not in names:  # then the validation split is scored, and chooses nothing
+        names[names == "val"] = "test"
+    drawn = bool(labelled.any()) and set(names) == {"train"}
+    if drawn:
+        keys = np.array([shape["key"] for shape in shapes])
+        names[labelled] = np.where(held_out(signed[labelled], keys[labelled], TEST_SHARE), "test", "train")
+    return {name: np.flatnonzero(names == name) for name in sorted(set(names))}, drawn
+
+
+def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], as_published: bool) -> list[str]:
+    """Leave a shape only in the last split that has it, and say so. A benchmark stays as published."""
+    notes = []
+    for earlier, later in (("train", "val"), ("train", "test"), ("val", "test")):
+        if earlier not in splits or later not in splits:
+            continue
+        rows, others = splits[earlier], splits[later]
+        copies = signed[rows].copies_in(signed[others])
+        relabelled = np.where(copies < 0, copies_among(signed.signatures[rows], signed.signatures[others]), -1)
+        outcome = "as published" if as_published else f"so they are left out of {earlier}"
+        for twins, how in ((copies, outcome), (relabelled, "under another class")):
+            if len(found := np.flatnonzero(twins >= 0)):
+                example = f"{names[others[twins[found[0]]]]} is a copy of {names[rows[found[0]]]}"
+                notes.append(f"{len(found):,} of the {earlier} shapes also occur in {later}, {how}: {example}.")
+        if not as_published:
+            splits[earlier] = rows[copies < 0]
+    return notes
+
+
+def _difference_from_published(layout: str | None, splits: dict[str, np.ndarray], fewest_points: int) -> list[str]:
+    entry = catalog.entries().get(layout or "", {})
+    found, points = [count_on_side(splits, side) for side in ("train", "test")], entry.get("points", 0)
+    if "sizes" not in entry or (found == entry["sizes"] and fewest_points >= points):
+        return []
+    ours, theirs = ("{:,} / {:,} shapes".format(*counts) for counts in (found, entry["sizes"]))
+    if fewest_points < points:
+        ours, theirs = f"{ours} of {fewest_points:,} points", f"{theirs} of {points:,}"
+    return [f"Not the published {layout}: {ours}, not {theirs}. Scores are not comparable with the paper's."]

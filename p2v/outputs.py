@@ -1,0 +1,78 @@
+"""Files that a user asks for. None replaces anything but the same command's output for the same input."""
+
+import mmap
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from p2v.errors import P2VError
+from p2v.files import digest, replacing
+
+STAMP = "p2v-output-"
+MAX_STEM_BYTES = 200  # names end at 255
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write. Its writer puts `stamp` somewhere in it as plain text."""
+
+    path: Path
+    stamp: str
+    force: bool
+
+    @classmethod
+    def of(cls, path: Path, command: str, inputs: list[str | Path], force: bool) -> "Output":
+        """Checked at once, so that no work is done in vain."""
+        output = cls(path, _stamp(command, inputs), force)
+        output.check()
+        return output
+
+    @property
+    def is_free(self) -> bool:
+        if not os.path.lexists(self.path) or (self.force and self.path.is_file()):
+            return True
+        if not self.path.is_file() or not self.path.stat().st_size:
+            return self.path.is_file()
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(self.stamp.encode()) >= 0
+
+    def check(self) -> None:
+        if not self.is_free:
+            raise P2VError(
+                f"{self.path} exists, and this command did not write it for this input. "
+                "Choose another name with --out, or replace it with --force."
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """A temporary name of this process's own, since another may be writing to the same place."""
+        with replacing(self.path, writer=uuid.uuid4().hex) as temporary:
+            yield temporary
+            self.check()
+
+
+def _stamp(command: str, inputs: list[str | Path]) -> str:
+    places = [os.path.realpath(entry) if os.path.lexists(entry) else str(entry) for entry in inputs]
+    return STAMP + digest([command, places])
+
+
+class OutputFolder:
+    """An output per shape, named after it. Where that name is taken, it gets a number."""
+
+    def __init__(self, folder: Path, ending: str, command: str, model: str, inputs: list[Path], force: bool) -> None:
+        self.folder, self.ending, self.command, self.model, self.force = folder, ending, command, model, force
+        self.taken = {os.path.realpath(path) for path in inputs}
+
+    def output_for(self, name: str) -> Output:
+        stem = Path(name).name if name.endswith("]") else Path(name).stem  # a row of a stack keeps its number
+        stem = stem.replace("\\", "_").encode()[:MAX_STEM_BYTES].decode(errors="ignore")
+        stamp, number = _stamp(self.command, [self.model, os.path.realpath(name)]), 1
+        while True:
+            output = Output(self.folder / f"{stem}{f'-{number}' * (number > 1)}{self.ending}", stamp, self.force)
+            if os.path.realpath(output.path) not in self.taken and output.is_free:
+                self.taken.add(os.path.realpath(output.path))
+                return output
+            number += 1
