@@ -282,7 +282,7 @@ def test_killed_preprocessing_goes_on_to_the_same_store(many, monkeypatch):
     assert not stores()
     reads = []
     monkeypatch.setattr(keeping, "in_parallel", map)
-    monkeypatch.setattr(keeping, "read", lambda *args: reads.append(args) or reading.read(*args))
+    monkeypatch.setattr(keeping, "read", lambda entry, **how: reads.append(entry) or reading.read(entry, **how))
     resumed = open_data(str(many))
     assert len(reads) <= 1500 - 28 * len(shards)
     monkeypatch.setenv("P2V_DATA", "elsewhere")
@@ -389,7 +389,7 @@ def test_a_name_follows_its_folder_and_only_changed_files_are_read(monkeypatch):
     Path("mine/b/1.npy").unlink()
     reads = []
     with monkeypatch.context() as patch:
-        patch.setattr(keeping, "read", lambda entry: reads.append(entry.name) or reading.read(entry))
+        patch.setattr(keeping, "read", lambda entry, **how: reads.append(entry.name) or reading.read(entry, **how))
         updated = open_data("lab")
     assert reads == ["a/0.npy", "b/new.npy"]
     shutil.copytree("mine", "fresh")

@@ -9,7 +9,6 @@ from p2v.data.benchmarks import catalog
 from p2v.data.copies import Signed, held_out
 from p2v.data.files.manifest import Manifest
 from p2v.data.files.signatures import copies_among
-from p2v.data.files.tally import counted
 from p2v.data.schema import plain_class
 from p2v.data.store import count_on_side
 from p2v.errors import P2VError
@@ -36,17 +35,13 @@ def join(shapes: list[Record], signatures: np.ndarray, manifest: Manifest) -> Jo
     signed = Signed(signatures, labels)
     labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
     splits, drawn = _splits(shapes, signed, labelled)
-    notes = []
-    if drawn and "test" in splits:
-        notes.append(
-            f"No test split was given, so {counted(len(splits['test']), 'shape')} are held out, evenly by class."
-        )
-    notes += _separate([shape["name"] for shape in shapes], signed, splits, as_published=manifest.layout is not None)
+    incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
+    is_benchmark = not incomplete and "sizes" in catalog.entries().get(manifest.layout or "", {})
+    as_published = is_benchmark or manifest.entries[0].published
+    notes = _separate([shape["name"] for shape in shapes], signed, splits, as_published)
     if "train" in splits and "test" in splits:
         lonely = [classes[label] for label in np.setdiff1d(labels[splits["test"]], [-1, *labels[splits["train"]]])]
         notes += [f"Classes with test shapes but none for training: {', '.join(lonely[:8])}."] if lonely else []
-    incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
-    is_benchmark = not incomplete and "sizes" in catalog.entries().get(manifest.layout or "", {})
     benchmark = manifest.layout if is_benchmark else None
     return Joined(classes, labels, parts, class_parts, splits, drawn, benchmark, notes + incomplete)
 

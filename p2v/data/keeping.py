@@ -132,7 +132,7 @@ def _write_shard(job: tuple[Path, dict[str, Entry]]) -> Readings:
     readings: Readings = {key: [] for key in entries}
     clouds: list[Cloud] = []
     for key, entry in entries.items():
-        for shape in read(entry):
+        for shape in read(entry, identify=True):
             readings[key].append(_record(shape, row=len(clouds)))
             clouds += [shape.cloud] if shape.cloud else []
     labelled = any(cloud.parts is not None for cloud in clouds)
@@ -142,7 +142,7 @@ def _write_shard(job: tuple[Path, dict[str, Entry]]) -> Readings:
             points=np.concatenate([np.zeros((0, 3), np.float32), *(cloud.points for cloud in clouds)]),
             parts=np.concatenate([_or_unlabelled(cloud.parts, cloud.points) for cloud in clouds]) if labelled else [],
             offsets=np.cumsum([0, *(len(cloud.points) for cloud in clouds)]),
-            signatures=np.array([cloud.signature for cloud in clouds]),
+            signatures=np.array([cloud.identity.signature for cloud in clouds if cloud.identity]),
         )
     with replacing(shard.with_suffix(".json")) as temporary:
         temporary.write_text(json.dumps(readings))
@@ -151,12 +151,12 @@ def _write_shard(job: tuple[Path, dict[str, Entry]]) -> Readings:
 
 def _record(shape: Shape, row: int) -> Record:
     record = {"name": shape.name, "problem": shape.problem, "clutter": shape.is_clutter}
-    if not (cloud := shape.cloud):
+    if not (cloud := shape.cloud) or not cloud.identity:
         return record
     parts = [] if cloud.parts is None else np.unique(cloud.parts[cloud.parts != UNLABELLED]).tolist()
-    placed = {"split": shape.split, "label": shape.label, "row": row, "size": len(cloud.points), "key": cloud.key}
+    placed = {"split": shape.split, "label": shape.label, "row": row, "size": len(cloud.points)}
     found = {"parts": parts, "dropped": cloud.dropped, "facts": cloud.facts, "choices": cloud.label_choices}
-    return record | placed | found
+    return {**record, **placed, **found, "key": cloud.identity.key}
 
 
 def _or_unlabelled(parts: np.ndarray | None, points: np.ndarray) -> np.ndarray:

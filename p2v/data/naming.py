@@ -10,6 +10,7 @@ from p2v.data import shelf
 from p2v.data.benchmarks import catalog
 from p2v.data.files import arrays
 from p2v.data.files.options import FileOptions
+from p2v.data.home import data_home
 from p2v.data.source import Source, preparing
 from p2v.data.store import UNNAMED, Provenance, Store
 from p2v.errors import P2VError, nearest
@@ -46,15 +47,15 @@ def _open(data: str, given: FileOptions, assumed: FileOptions, wanted: str) -> S
 
 
 def _behind_name(store: Store, given: FileOptions, assumed: FileOptions) -> Store:
-    """The user's own data follows its folder. A benchmark does not change, and its download may be deleted."""
+    """Data follows its folder. Only a published benchmark does not change, and a download may be deleted."""
     provenance = store.provenance
-    if provenance.layout:
+    if store.schema.benchmark or Path(provenance.source).is_relative_to(os.path.realpath(data_home() / "downloads")):
         return _as_it_is(store, given)
     if not os.path.exists(provenance.source):
         notice(f"{provenance.source} is gone, so {store.name} is used as it was last prepared.")
         return _as_it_is(store, given)
     source = Source(Path(provenance.source), given.or_else(FileOptions(**provenance.options)))
-    return source.store(_choose(source.layouts(), "", store.name), assumed)
+    return source.store(_choose(source.layouts(), provenance.layout or "", store.name), assumed)
 
 
 def _as_it_is(store: Store, given: FileOptions) -> Store:

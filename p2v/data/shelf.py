@@ -71,7 +71,7 @@ def retire(path: Path, successor: str) -> None:
 def _keep_if_needed(path: Path, successor: str) -> None:
     """An outdated store stays in the cache while a run holds it. Runs of format version 1 could hold none."""
     for old in _readable([path]).values():
-        if old.fingerprint != successor and (_is_held(old.fingerprint) or old.is_version_1):
+        if old.is_version_1 or (old.fingerprint != successor and _is_held(old.fingerprint)):
             _kept_path(old.fingerprint).parent.mkdir(exist_ok=True)
             path.replace(_kept_path(old.fingerprint))
 

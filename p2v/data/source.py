@@ -94,6 +94,8 @@ class Source:
 
     def provenance(self, layout: str | None, assumed: FileOptions) -> Provenance:
         by_layout = {entry.options for entry in self._manifest(layout).entries if not entry.among}
+        if len(by_layout) > 1 and not self.given.up:
+            raise P2VError(f"{self.path} has ModelNet's z-up meshes beside other files. Say how all stand with --up.")
         stated = by_layout.pop() if len(by_layout) == 1 else FileOptions()
         return Provenance(
             str(self.path),

@@ -101,7 +101,9 @@ class Store:
 
     def description(self, most_files: int = 3) -> list[str]:
         schema, skipped = self.schema, self.provenance.skipped
-        sides = ", ".join(f"{self.count(side):,} {side}" for side in ("train", "val", "test") if self.count(side))
+        test = "drawn for testing" if self.provenance.split_is_drawn else "test"
+        words = {"train": "train", "val": "val", "test": test}
+        sides = ", ".join(f"{self.count(side):,} {word}" for side, word in words.items() if self.count(side))
         facts = [f"{counted(len(self.sizes), 'shape')} ({sides})"]
         facts += [counted(len(schema.classes), "class", "es")] if schema.classes else []
         facts += [counted(len(schema.parts), "part")] if schema.parts else []

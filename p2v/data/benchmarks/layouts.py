@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from p2v.data.benchmarks import catalog
@@ -42,13 +42,14 @@ def _benchmark(
     return Manifest(entries, name, classes or catalog.labels(name)["classes"])
 
 
-def stated_by_path(path: Path) -> FileOptions:
-    """ModelNet's own meshes are z-up. The path tells, so one of them reads the same alone as with the rest."""
-    if not (match := re.fullmatch(r"(\w+)_\d{4}\.off", path.name)):
+def stated_by_folder(folder: Path, names_in: Callable[[Path], set[str]]) -> FileOptions:
+    """ModelNet's folders of meshes are z-up. The path tells, so a file reads the same alone as with the rest."""
+    real = Path(os.path.realpath(folder))
+    name, side = (real.parent.name, real.name) if real.name in ("train", "test") else (real.name, real.parent.name)
+    if side not in ("train", "test") or name not in catalog.labels("modelnet40")["classes"]:
         return FileOptions()
-    folders = {folder.name for folder in Path(os.path.realpath(path.parent), path.name).parents[:2]}
-    is_modelnet = match[1] in catalog.labels("modelnet40")["classes"] and folders - {"train", "test"} == {match[1]}
-    return FileOptions(up="z" if is_modelnet and len(folders) == 2 else None)
+    pattern = re.compile(rf"{name}_\d{{4}}\.off")
+    return FileOptions(up="z" if any(map(pattern.fullmatch, names_in(folder))) else None)
 
 
 def as_modelnet(manifest: Manifest) -> Manifest:

@@ -64,6 +64,8 @@ def _flattened(arrays: Arrays) -> Arrays:
 
 def is_own_output(path: Path) -> bool:
     """Whether this is a collection or a store of p2v's."""
+    if path.suffix.lower() == ".npy":
+        return False
     try:
         if path.suffix.lower() == ".npz":
             with zipfile.ZipFile(path) as archive:

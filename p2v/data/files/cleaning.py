@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,19 +21,23 @@ CLUSTER_POINTS = 6  # so many, close together, are a detached part
 METRES_PER_DEGREE = 111_319.49
 
 
+class Identity(NamedTuple):
+    key: int
+    signature: np.ndarray
+
+
 @dataclass
 class Cloud:
     points: np.ndarray  # (N, 3) float32: y-up, within the unit sphere, in a shuffled but canonical order
     parts: np.ndarray | None  # (N,). A cloud with part labels keeps all its points
     frame: Frame
-    key: int
-    signature: np.ndarray
+    identity: Identity | None  # only a store needs it
     dropped: dict[str, int]  # points, by reason
     facts: list[str]  # what the file was taken to be
     label_choices: list[str]
 
 
-def clean(content: Content, parts: Parts, options: FileOptions) -> Cloud:
+def clean(content: Content, parts: Parts, options: FileOptions, identify: bool = False) -> Cloud:
     """The one path from raw coordinates to what models see."""
     stretch = _stretch(content)
     # Turn first, so that the canonical order is that of the upright cloud.
@@ -53,7 +58,7 @@ def clean(content: Content, parts: Parts, options: FileOptions) -> Cloud:
         dropped["stray"], columns, kept = int(stray.sum()), columns[:, ~stray], kept[~stray]
     _check_count(len(kept))
     if not surface and not content.in_degrees:
-        _check_units(turned_back(columns.T, options.up))
+        _check_units(turned_back(columns[:, :: 1 + len(kept) // 256].T, options.up))
 
     center = columns.mean(1)
     frame = Frame(stretch, options.up, center, _radius(columns, center))
@@ -62,19 +67,18 @@ def clean(content: Content, parts: Parts, options: FileOptions) -> Cloud:
         ((columns.take(order, axis=1).T - center) / frame.radius).astype(np.float32),
         None if labels is None else labels[kept[order]],
         frame,
-        exact_key(turned_back(surface.face_centers if surface else columns.T, options.up).T),
-        signature(*surface.quadrature()) if surface else signature(columns),
+        _identity(columns, surface, options.up) if identify else None,
         dict(+dropped),
         _facts(content, parts),
         parts.choices,
     )
 
 
-def as_published(content: Content, parts: Parts, options: FileOptions) -> Cloud:
+def as_published(content: Content, parts: Parts, options: FileOptions, identify: bool = False) -> Cloud:
     """A benchmark's cloud: moved and scaled, but every point stays."""
     points = content.points.astype(np.float64)
     if not np.isfinite(points).all():
-        return clean(content, parts, options)
+        return clean(content, parts, options, identify)
     _check_count(len(points))
     columns = np.ascontiguousarray(points.T)
     center = columns.mean(1)
@@ -82,7 +86,13 @@ def as_published(content: Content, parts: Parts, options: FileOptions) -> Cloud:
     # Files with labels may list one part after another.
     order = slice(options.pool) if parts.labels is None else even_order(len(points), len(points))
     labels = None if parts.labels is None else parts.labels[order]
-    return Cloud(frame.to_cloud(points[order]), labels, frame, exact_key(columns), signature(columns), {}, [], [])
+    identity = _identity(columns, None, "y") if identify else None
+    return Cloud(frame.to_cloud(points[order]), labels, frame, identity, {}, [], [])
+
+
+def _identity(columns: np.ndarray, surface: Surface | None, up: str | None) -> Identity:
+    key = exact_key(turned_back(surface.face_centers if surface else columns.T, up).T)
+    return Identity(key, signature(*surface.quadrature()) if surface else signature(columns))
 
 
 def usable_points(content: Content, dropped: Counter[str]) -> np.ndarray:
@@ -130,7 +140,7 @@ def _check_units(points: np.ndarray) -> None:
     """Degrees beside metres make a needle, far from the origin."""
     if abs(points[0, 0]) > 360 or abs(points[0, 1]) > 180:
         return
-    x, y, z = (np.ptp(axis) for axis in points.T)
+    x, y, z = points.max(0) - points.min(0)
     if min(x, y) > 0 and max(x, y) < min(z, np.abs(points[0, :2]).max()) / 1000:
         raise P2VError(
             "seems to hold longitude and latitude beside a height; project it to metres, or for a table "

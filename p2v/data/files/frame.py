@@ -19,7 +19,10 @@ def turned(points: Any, up: str | None) -> Any:
 
 
 def turned_back(points: np.ndarray, up: str | None) -> np.ndarray:
-    return turned(turned(turned(points, up), up), up)  # each is a quarter turn
+    if up not in _TO_Y_UP:
+        return points
+    axes, signs = _TO_Y_UP[up]  # each rotation's axes are their own inverse
+    return (points * np.array(signs, points.dtype))[..., axes]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from p2v.data.benchmarks.layouts import stated_by_path
+from p2v.data.benchmarks.layouts import stated_by_folder
 from p2v.data.files import arrays
 from p2v.data.files.archives import is_hidden
 from p2v.data.files.manifest import Entry, Manifest
@@ -74,11 +74,12 @@ def list_shapes(files: list[Path], root: Path | None, options: FileOptions, list
     shapes = [path for path in beside if path not in taken]
     # Among other formats, or above the class folders, text is often a list or a note.
     doubtful = {path for path in shapes if format_of(path) in _TEXT and path.parent == root}
+    stated = {folder: stated_by_folder(folder, listing) for folder in {path.parent for path in shapes}}
     entries = [
         Entry(
             path,
             readable(str(path)),
-            options=stated_by_path(path),
+            options=stated[path.parent],
             beside=beside[path],
             among=len(shapes) - len(doubtful) if path in doubtful else 0,
         )

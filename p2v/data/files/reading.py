@@ -83,11 +83,11 @@ def in_ranges(entry: Entry) -> list[Entry]:
     return [dataclasses.replace(entry, rows=(start, start + step)) for start in range(0, count, step)] or [entry]
 
 
-def read(entry: Entry) -> list[Shape]:
+def read(entry: Entry, identify: bool = False) -> list[Shape]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return [cleaned(shape, entry.options, entry.published) for shape in _shapes(entry)]
+            return [cleaned(shape, entry.options, entry.published, identify) for shape in _shapes(entry)]
     except MissingExtra:
         raise
     except Exception as error:  # each library fails on a damaged file in its own way
@@ -95,12 +95,12 @@ def read(entry: Entry) -> list[Shape]:
         return [Shape(entry.name, problem=_reason(error, entry.path), is_clutter=is_clutter)]
 
 
-def cleaned(shape: Shape, options: FileOptions, published: bool = False) -> Shape:
+def cleaned(shape: Shape, options: FileOptions, published: bool = False, identify: bool = False) -> Shape:
     assert shape.content
     try:
         parts = find_parts(shape.content, options)
         as_it_is = published and options.up == "y" and shape.content.faces is None
-        shape.cloud = (as_published if as_it_is else clean)(shape.content, parts, options)
+        shape.cloud = (as_published if as_it_is else clean)(shape.content, parts, options, identify)
     except P2VError as error:
         shape.problem = str(error)
     return shape

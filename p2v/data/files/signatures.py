@@ -1,6 +1,6 @@
 """Telling whether two shapes are the same, however they were placed, scaled, rounded or meshed.
 
-A signature is the mean of some waves over a shape's surface. The waves run along distances that the shape
+A signature is the mean of some waves over a shape's surface. The waves run along measures that the shape
 itself defines, so turning it changes nothing, and rounding or meshing it again changes little.
 """
 
@@ -9,11 +9,13 @@ import hashlib
 import numpy as np
 
 LENGTH = 32
-TOLERANCE = 0.003  # root mean square. Two scans of one object, of 1,024 points each, are 10 times farther apart
+TOLERANCE = 0.004  # root mean square. Two tessellations of a CAD part lie closer, two scans of one object farther
 MAX_POINTS = 1 << 20
+PIECE = 1 << 12
+_SOFTENING = np.eye(3, dtype=np.float32) / 100  # so that a flat shape has a short axis of some length
 # Stored signatures depend on these, so they come from plain arithmetic and never change.
-_DRAWS = np.arange(1, LENGTH + 1)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13]) % 1
-_WAVES, _PHASES = (8 * (_DRAWS[:, :5] - 0.5)).astype(np.float32), (2 * np.pi * _DRAWS[:, 5:]).astype(np.float32)
+_DRAWS = np.arange(1, LENGTH + 1)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19]) % 1
+_WAVES, _PHASES = (8 * (_DRAWS[:, 1:] - 0.5)).astype(np.float32), (2 * np.pi * _DRAWS[:, :1]).astype(np.float32)
 
 
 def signature(columns: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -23,20 +25,33 @@ def signature(columns: np.ndarray, weights: np.ndarray | None = None) -> np.ndar
     shares = np.ones(points.shape[1]) if weights is None else weights[::stride]
     shares = shares / shares.sum()
     points = points - (points @ shares)[:, None]
-    points /= np.abs(points).max()
-    points, shares = points.astype(np.float32), shares.astype(np.float32)
-    points /= np.sqrt((np.square(points) @ shares).sum())
-    spread, axes = np.linalg.eigh((points * shares) @ points.T)
-    points = (axes * np.linalg.det(axes)).T @ points  # principal axes, by a proper rotation
-    squares = np.square(points)
-    # No distance depends on which axes were chosen where several would do, as for a cube or a washer.
-    radii = np.sqrt(np.stack([np.ones(3, np.float32), 2 * spread.clip(0), 1 / (3 * spread + 0.01)]) @ squares)
-    lean = points @ (squares.sum(0) * shares)  # towards the far-flung side
-    twist = (lean * spread)[[1, 2, 0]] * lean[[2, 0, 1]] - (lean * spread)[[2, 0, 1]] * lean[[1, 2, 0]]
-    directions = np.stack([lean / (np.linalg.norm(lean) + 0.3), twist / (np.linalg.norm(twist) + 0.02)])
-    distances = np.concatenate([radii, directions @ points])  # the last changes sign in a mirror
-    pieces = (slice(start, start + 16384) for start in range(0, len(shares), 16384))
-    return np.sum([np.cos(_WAVES @ distances[:, piece] + _PHASES) @ shares[piece] for piece in pieces], 0)
+    points = (points / np.sqrt((np.square(points) @ shares).sum())).astype(np.float32)
+    shares = shares.astype(np.float32)
+    measures, mean = _measures(points, shares), np.zeros(LENGTH, np.float32)
+    for start in range(0, len(shares), PIECE):
+        waves = _WAVES @ measures[:, start : start + PIECE] + _PHASES
+        mean += np.cos(waves, out=waves) @ shares[start : start + PIECE]
+    return mean
+
+
+def _measures(points: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """(7, N) numbers that turning the shape leaves alone. None needs principal axes, which a cube or washer lacks."""
+    covariance, squares = (points * shares) @ points.T, np.square(points).sum(0)
+    along_long_axes = 2 * (points * (covariance @ points)).sum(0)
+    along_short_axes = (points * (np.linalg.inv(3 * covariance + _SOFTENING) @ points)).sum(0)
+    radii = np.sqrt(np.abs([squares, along_long_axes, along_short_axes]))
+
+    lean = points @ (squares * shares)  # towards the far-flung side
+    (a, b, c), (x, y, z) = (covariance @ lean).tolist(), lean.tolist()
+    twist = np.array([b * z - c * y, c * x - a * z, a * y - b * x], np.float32)  # which a mirror reverses
+    leaning, twisting = lean @ points / ((lean @ lean) ** 0.5 + 0.3), twist @ points / ((twist @ twist) ** 0.5 + 0.02)
+
+    # The mean third and fourth power of the cosine to all other points, which tell a block's corners from its faces.
+    bearings = points / np.sqrt(squares + 0.1)
+    pairs = (bearings[:, None] * bearings).reshape(9, -1)
+    weighted = (pairs * shares).T
+    third, fourth = ((own * ((own @ weighted) @ pairs)).sum(0) for own in (bearings, pairs))
+    return np.array([*radii, leaning, twisting, 6 * fourth, 10 * third])
 
 
 def copies_among(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
