@@ -445,6 +445,7 @@ FORMS = {
     "lists.ply": cloud_ply(
         "property list uchar int view\n", [[*p, n % 3, *[5] * (n % 3)] for n, p in enumerate(POINTS)]
     ),
+    "accents.ply": cloud_ply("property float scalar_Höhe\n", [[*p, 0.5] for p in POINTS]),
     "splat.ply": cloud_ply(
         "property float opacity\nproperty float scale_0\n",
         [[*p, 3, 0] for p in POINTS] + [[*p, -7, 0] for p in -POINTS],

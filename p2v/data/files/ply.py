@@ -27,9 +27,10 @@ def read_ply(path: Path, options: FileOptions) -> Content:
     plyfile, data = require("plyfile", "formats", "Reading .ply files"), path.read_bytes()
     if not (end := re.search(rb"end_header[ \t]*(\r\n|\n|\r)", data[: 1 << 20])):
         raise P2VError(CUT_SHORT if data.lstrip().startswith(b"ply") else "lacks the PLY header")
-    # Remarks may hold any bytes, and the library takes only ASCII.
+    # Remarks and names may hold any bytes, and the library takes only ASCII.
     lines = [line.strip() for line in as_text(data[: end.end()]).split("\n")]
     header = "".join(f"{line}\n" for line in lines if line and not line.startswith(("comment", "obj_info")))
+    header = header.encode("ascii", "backslashreplace").decode()
     counts = {name: int(count) for name, count in re.findall(r"element\s+(\S+)\s+(\d+)", header)}
     check_limit(counts.get("vertex", 0))
     if not counts.get("vertex"):
@@ -43,7 +44,9 @@ def read_ply(path: Path, options: FileOptions) -> Content:
 
     content = from_columns(_scalars(elements["vertex"]))
     face = elements.get("face", {})
-    if corners := next((face[name] for name in _CORNERS if name in face), None):
+    if face:
+        if not (corners := next((face[name] for name in _CORNERS if name in face), None)):
+            raise P2VError(f"has faces without {_CORNERS[0]}; export it again")
         content.faces, polygon = triangulate(content.points, *corners)
         content.face_columns = {name: values[polygon] for name, values in _scalars(face).items()}
     if {"opacity", "scale_0"} <= content.columns.keys():  # a Gaussian splat, whose opacities are logits
