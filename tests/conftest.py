@@ -50,7 +50,7 @@ def shapes(tmp_path_factory):
 def trained(tmp_path_factory, shapes):
     """Toy runs of each kind."""
     runs = tmp_path_factory.mktemp("runs")
-    common = ["--data", shapes, "--up", "y", *TOY]
+    common = ["--data", shapes, "--up", "y", "--aligned", *TOY]
     p2v("pretrain", "small", "--out", runs / "backbone", "--epochs", 2, *common)
     start = ["--checkpoint", runs / "backbone", "--epochs", 8, "--set", "head.width=16"]
     p2v("finetune", "--task", "classification", "--out", runs / "classifier", *start, *common)

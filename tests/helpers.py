@@ -99,7 +99,7 @@ def read_one(path, content=None, **options):
     if content is not None:
         Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
     (entry,) = list_shapes([Path(path)], None, FileOptions()).entries
-    (shape,) = read(dataclasses.replace(entry, options=FileOptions(**{"points": 512, **options})))
+    (shape,) = read(dataclasses.replace(entry, options=FileOptions(**{"points": 512, "aligned": True, **options})))
     return shape
 
 
@@ -114,6 +114,11 @@ def same_weights(first, second):
 
 def cloud(name="chair", number=0, points=200):
     return generated.generate(name, number, points)[:, :3].astype(np.float64)
+
+
+def turn(seed):
+    rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=(3, 3)))[0]
+    return rotation * np.linalg.det(rotation)
 
 
 def save(path, array):

@@ -62,7 +62,7 @@ def test_pretraining(shared, name, form):
 
 def test_classifier(shared, form):
     checkpoint, expected = golden(shared, "classifier")
-    assert_close(form(checkpoint.task()).logits(expected["points"]), expected["logits"])
+    assert_close(form(checkpoint.task()).logits(expected), expected["logits"])
 
 
 def test_classifier_on_the_whole_test_split(shared):
@@ -129,7 +129,8 @@ def test_reported_files_are_read_right_or_refused_for_their_true_cause(shared):
         if folder.name in REFUSED:
             assert REFUSED[folder.name] in refusal("data", "preprocess", path), folder.name
             continue
-        (points, parts), clean = open_data(str(path)).cloud(0), np.load(folder / "clean.npy")
+        stored, clean = open_data(str(path)).cloud(0), np.load(folder / "clean.npy")
+        points, parts = stored["points"], stored.get("parts")
         clean = clean - clean.mean(0)
         distances = torch.cdist(torch.tensor(points * np.linalg.norm(clean, axis=1).max()), torch.tensor(clean))
         is_mesh, scale = len(clean) == 8000, np.ptp(clean, axis=0).max()

@@ -69,15 +69,12 @@ def test_a_backbone_says_what_can_predict(trained, shapes):
 
 
 def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
-    command = ["finetune", "small-classification", "--scratch", "--data", shapes, *TOY, "--epochs", 1]
+    command = ["finetune", "small-classification", "--scratch", "--data", shapes, *TOY, "--epochs", 1, "--aligned"]
     p2v(*command, "--out", "unknown")
     assert "no stated up axis" in refusal("predict", "unknown", shapes, "--up", "z")
     p2v(*command, "--out", "z-up", "--up", "z")
-    assert "no stated up axis" in refusal(
-        "finetune", *command[3:], "small-classification", "--checkpoint", "unknown", "--up", "z"
-    )
-    other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up", *TOY]
-    assert "Up axis: z, like the model's" in p2v(*other, "--epochs", 1).stderr
+    other = ["finetune", "small-classification", "--data", shapes / "train", "--checkpoint", "z-up", *TOY, "--aligned"]
+    assert "z up, aligned" in p2v(*other, "--epochs", 1).stderr
     assert p2v_json("predict", "z-up", shapes / "test") == p2v_json("predict", "z-up", shapes / "test", "--up", "z")
     shutil.copytree(shapes / "test", "new")
     assert "Up axis: z" in p2v("eval", "z-up", "--data", "new").stderr

@@ -6,18 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trimesh
-from helpers import TOY, cloud, p2v, p2v_json, save
+from helpers import TOY, cloud, p2v, p2v_json, save, turn
 
 from p2v.data import generated
 from p2v.data.files.signatures import LENGTH, TOLERANCE, copies_among
 from p2v.data.naming import open_data
 
 SHORT = [*TOY, "--epochs", 1]
-
-
-def turn(seed):
-    rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=(3, 3)))[0]
-    return rotation * np.linalg.det(rotation)
 
 
 COPIES = {
@@ -82,11 +77,10 @@ def test_a_drawn_split_keeps_copies_together():
 
 
 def test_one_shape_under_two_classes_is_reported_and_stays():
-    for name, scale in (("train/small/0", 1), ("train/large/0", 9), ("test/large/1", 10)):
+    for name, scale in (("train/small/0", 1), ("train/large/0", 9), ("test/large/1", 10), ("test/small/1", 1.1)):
         save(f"mine/{name}.npy", cloud() * scale)
     assert "under another class" in p2v("data", "preprocess", "mine").stderr
-    store = open_data("mine")
-    assert [store.names[row] for row in store.splits["train"]] == ["train/small/0.npy"]
+    assert len(open_data("mine").splits["train"]) == 2
 
 
 def test_eval_leaves_out_copies_of_training_shapes(trained, shapes):

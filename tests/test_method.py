@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import exact_task, toy_batch, toy_settings
+from helpers import TOY_SCHEMA, exact_task, toy_batch, toy_settings
 
 from p2v import recipe
 from p2v.data.views import view
@@ -70,7 +70,7 @@ def test_teacher_follows_the_student_on_schedule():
 def test_augmentation_is_per_cloud_and_turns_about_y():
     settings = toy_settings("point2vec", augment__scale_min=1, augment__scale_max=1)
     batch = {"points": torch.randn(1, 64, 3).expand(4, -1, -1)}
-    points = view(batch, settings.data, 8192, settings.augment)["points"]
+    points = view(batch, settings.data, TOY_SCHEMA, settings.augment)["points"]
     torch.testing.assert_close(points[0, :, 1], points[1, :, 1])
     torch.testing.assert_close(points.norm(dim=2).amax(1), torch.ones(4))
     assert not torch.allclose(points[0], points[1])
@@ -80,7 +80,7 @@ def test_random_sampling_keeps_labels_with_points_and_skips_padding():
     settings, batch = toy_settings("shapenetpart"), toy_batch(points=100)
     batch |= {"parts": torch.arange(100).expand(8, -1), "count": torch.full((8,), 70)}
     batch["points"][..., 0] = batch["parts"]
-    seen = view(batch, settings.data, 8192, settings.augment)
+    seen = view(batch, settings.data, TOY_SCHEMA, settings.augment)
     assert seen["parts"].max() < 70
     assert torch.equal(seen["points"][..., 0].argsort(), seen["parts"].argsort())
 

@@ -163,7 +163,7 @@ def test_a_source_is_prepared_once_and_again_when_it_changes_with_its_options_ke
 
 
 def test_nothing_rotates_about_a_guessed_axis(shapes):
-    command = ["pretrain", "point2vec", "--data", shapes, *TOY, *TEACHER, "--epochs", 1]
+    command = ["pretrain", "point2vec", "--data", shapes, *TOY, *TEACHER, "--epochs", 1, "--aligned"]
     assert "not rotated" in p2v(*command).stderr
     assert "not rotated" not in p2v(*command, "--up", "z").stderr
 

@@ -30,7 +30,7 @@ TRIANGLES = np.array([triangle for a, b, c, d in QUADS for triangle in ([a, b, c
 
 
 def clean(content, up, points, labels=None):
-    return cleaning.clean(content, Parts(labels), FileOptions(up, points=points))
+    return cleaning.clean(content, Parts(labels), FileOptions(up, aligned=True, points=points))
 
 
 def labels_of(shape):

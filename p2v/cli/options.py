@@ -23,7 +23,7 @@ DATA_HELP = "A data set's name, or a folder, archive or HDF5 file."
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a released model's name.")]
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Point clouds, meshes, or folders of them.")]
 Data = Annotated[str, Option(metavar="DATA", help=DATA_HELP)]
-Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis.")]
+Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis. Default: they may lie any way.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 Force = Annotated[bool, Option("--force", help="Replace an output that this command did not make.")]
@@ -36,6 +36,13 @@ Form = Annotated[
 @dataclass(frozen=True)
 class Files:
     up: Up = None
+    aligned: Annotated[
+        bool | None, Option("--aligned/--no-aligned", help="The shapes also face one way.", show_default=False)
+    ] = None
+    units: Annotated[str | None, Option(metavar="mm|cm|m|in|ft", help="Makes real size an input.")] = None
+    use: Annotated[
+        str | None, Option(metavar="NAME[,NAME]", help="Inputs per point: colour, intensity, normals or a column.")
+    ] = None
     columns: Annotated[
         str | None, Option(metavar="NAMES", help="For tables without a header, as in id,x,y,z,label.")
     ] = None

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from p2v.cli import display
 from p2v.cli import options as o
+from p2v.data.files.options import NOTHING, FileOptions
 from p2v.errors import P2VError
 from p2v.outputs import Output, OutputFolder
 from p2v.progress import track
@@ -23,8 +24,8 @@ Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
 class Reading:
     """The readable shapes among some paths. The others are named and counted."""
 
-    def __init__(self, model: "Model", paths: list[Path], files: o.Files, usual_up: str | None = None) -> None:
-        self.model, self.inputs = model, model.inputs(files.options, usual_up)
+    def __init__(self, model: "Model", paths: list[Path], files: o.Files, usual: FileOptions = NOTHING) -> None:
+        self.model, self.inputs = model, model.inputs(files.options, usual)
         self.entries = self.inputs.entries(paths)
         self.failed: list[dict[str, Any]] = []
         self.order: dict[str, int] = {}
@@ -119,7 +120,7 @@ def embed(
 
     model, verb = machine.load(model_name), "Replaced" if out.exists() else "Wrote"
     reading = Reading(model, paths, files)
-    count = write_collection(output, model, reading.shapes(originals=level == "point"), level, files.up)
+    count = write_collection(output, model, reading.shapes(originals=level == "point"), level, files.options)
     reading.finish([], Table(f"{verb} {out}, with {count:,} shape{'' if count == 1 else 's'}.", [], []))
 
 
@@ -162,7 +163,7 @@ def search(
         raise P2VError(f"{collection_path} was made with {collection.model}, which is gone. Point to it with --model.")
     model = machine.load(model_name or collection.model)
     collection.check_model(model)
-    reading = Reading(model, paths or [], files, usual_up=collection.up or None)
+    reading = Reading(model, paths or [], files, collection.usual)
     found = list(collection.nearest(model, reading.shapes(), top))
     results = [
         {"file": name, "matches": [{"file": match, "similarity": similarity} for match, similarity in matches]}
@@ -202,7 +203,7 @@ def export(
 
         display.say("Exporting. This can take a minute.")
         with track("Exporting", None, ""):
-            export_onnx(model, output, o.Files(up).options.up)
+            export_onnx(model, output, FileOptions(up=up).up)
     else:
         with output.writing() as temporary:
             temporary.write_bytes(model.checkpoint.serialized(output.stamp))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,15 @@ from torch import Tensor
 
 from p2v import distributed
 from p2v.data.files.ordering import fixed_draws
+from p2v.data.files.values import width as values_width
+from p2v.data.schema import Schema
 from p2v.data.splits import Subset
 from p2v.errors import P2VError
+from p2v.geometry.alignment import own_axes
 from p2v.settings import Data, Settings
 
-# points (B, W, 3); count (B,) of points before they start to repeat; label (B,); parts (B, W) if known
+# points (B, W, 3); count (B,) of points before they start to repeat; label (B,); metres (B,) in the unit
+# sphere's radius; parts (B, W) and values (B, W, F) if the data has them
 Batch = dict[str, Tensor]
 
 
@@ -39,26 +44,32 @@ def densify(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([points, added]), parents
 
 
-def collate(clouds: Sequence[tuple[np.ndarray, np.ndarray | None]], minimum: int, width: int = 0) -> Batch:
+def collate(clouds: Sequence[dict[str, np.ndarray]], metres: Any, minimum: int, width: int = 0) -> Batch:
     """Clouds of any sizes as one array: filled in up to `minimum` points, then repeated up to the width."""
-    counts = [max(len(points), minimum) for points, _ in clouds]
+    counts = [max(len(cloud["points"]), minimum) for cloud in clouds]
     width = width or max(counts)
-    arrays = {"points": np.empty((len(clouds), width, 3), np.float32), "count": np.array(counts)}
-    if clouds[0][1] is not None:
-        arrays["parts"] = np.empty((len(clouds), width), np.int32)
-    for row, (points, parts) in enumerate(clouds):
-        if len(points) < minimum:
-            points, parents = densify(points, minimum)
-            parts = None if parts is None else parts[parents]
-        for name, values in (("points", points), ("parts", parts)):
-            if values is not None:
-                arrays[name][row] = values if len(values) == width else values[np.arange(width) % len(values)]
+    arrays = {name: np.empty((len(clouds), width, *own.shape[1:]), own.dtype) for name, own in clouds[0].items()}
+    for row, cloud in enumerate(clouds):
+        if len(cloud["points"]) < minimum:
+            points, parents = densify(cloud["points"], minimum)
+            cloud = {**{name: own[parents] for name, own in cloud.items()}, "points": points}
+        for name, own in cloud.items():
+            arrays[name][row] = own if len(own) == width else own[np.arange(width) % len(own)]
+    arrays |= {"count": np.array(counts), "metres": np.array(metres, np.float32)}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def read(shapes: Subset, minimum: int, limit: int | None, width: int = 0) -> Batch:
-    batch = collate([shapes.store.cloud(row, limit) for row in shapes.rows], minimum, width)
+    store = shapes.store
+    batch = collate([store.cloud(row, limit) for row in shapes.rows], store.metres[shapes.rows], minimum, width)
     return {**batch, "label": torch.from_numpy(shapes.labels)}
+
+
+def axes_of(batch: Batch, data: Data, schema: Schema) -> Tensor:
+    """(B, 3, 3): each cloud's own axes, from points that no draw and no batch changes."""
+    points = batch["points"][:, : data.points]
+    points = points.double() if points.device.type == "cpu" else points
+    return own_axes(points - points.mean(1, keepdim=True), upright=schema.orientation == "upright")
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
@@ -89,12 +100,12 @@ class Feeder:
             raise P2VError(f"The batch of {wanted} cannot be shared by {processes} processes. Change --batch-size.")
         self.batch_size = min(wanted, -(-max(len(shapes), 2) // processes) * processes)
         self.steps_per_epoch = steps_per_epoch(len(shapes), wanted)
-        self.points = settings.data.points
+        self.data, self.points = settings.data, settings.data.points
         self.width = width_of(settings.data, min(shapes.store.schema.pool, int(shapes.store.sizes[shapes.rows].max())))
         budget = settings.machine.resident_gb * 1e9 or (
             torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else 2e9
         )
-        point_bytes = 12 if shapes.store.parts is None else 16
+        point_bytes = 4 * (3 + (shapes.store.parts is not None) + values_width(tuple(shapes.store.schema.use)))
         fits = len(shapes) * self.width * point_bytes <= budget
         self.resident = self._load() if fits else None
 
@@ -109,6 +120,9 @@ class Feeder:
         for start in range(0, len(self.shapes), 1024):
             for name, tensor in self._read(slice(start, start + 1024)).items():
                 whole[name][start : start + 1024] = tensor
+        if (schema := self.shapes.store.schema).orientation != "aligned":  # once, and not at every step
+            pieces = whole["points"].split(32)
+            whole["axes"] = torch.cat([axes_of({"points": piece}, self.data, schema) for piece in pieces])
         return whole
 
     def _epochs(self, first_step: int) -> Iterator[np.ndarray]:

@@ -1,10 +1,14 @@
 """Keeping copies of a shape on one side of a split, and out of the scores of a model that trained on one."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from p2v.data.files.signatures import copies_among
+from p2v.data.files.ordering import SHUFFLE_MODULUS, SHUFFLE_STEP
+from p2v.data.files.signatures import REACH, copies_among
+
+SIZE_TOLERANCE = 0.003  # relative
 
 
 @dataclass(frozen=True)
@@ -14,16 +18,36 @@ class Signed:
     signatures: np.ndarray
     labels: np.ndarray
 
+    @classmethod
+    def of(cls, signatures: np.ndarray, metres: np.ndarray, labels: np.ndarray) -> "Signed":
+        """Where real size is known, a copy must have the same."""
+        if np.isnan(metres).any():
+            return cls(signatures, labels)
+        return cls(np.column_stack([signatures, np.log(metres) * (REACH / SIZE_TOLERANCE)]), labels)
+
     def __getitem__(self, rows: np.ndarray) -> "Signed":
         return Signed(self.signatures[rows], self.labels[rows])
 
+    def _among(self, known: "Signed") -> np.ndarray:
+        shared = min(self.signatures.shape[1], known.signatures.shape[1])
+        return copies_among(self.signatures[:, :shared], known.signatures[:, :shared])
+
+    def contradicted_by(self, known: "Signed") -> np.ndarray:
+        """For each shape, the row of the same shape under another class, or -1."""
+        found = np.full(len(self.labels), -1)
+        # Any two classes differ in some bit of their number, so this takes a few searches and not one per class.
+        bits = int(max(known.labels.max(initial=0), self.labels.max(initial=0))).bit_length()
+        for bit, value in itertools.product(range(bits), (0, 1)):
+            rows = np.flatnonzero((self.labels >= 0) & (self.labels >> bit & 1 == value))
+            others = np.flatnonzero((known.labels >= 0) & (known.labels >> bit & 1 != value))
+            found[rows] = np.maximum(found[rows], np.append(others, -1)[self[rows]._among(known[others])])
+        return found
+
     def copies_in(self, known: "Signed") -> np.ndarray:
-        """The row of a copy of each shape, or -1. Under another class, a shape is no copy: it teaches the opposite."""
-        found = copies_among(self.signatures, known.signatures)
-        twins = np.flatnonzero((found >= 0) & (self.labels >= 0))
-        for label in np.unique(self.labels[twins[self.labels[twins] != known.labels[found[twins]]]]):
-            rows, alike = twins[self.labels[twins] == label], np.flatnonzero(np.isin(known.labels, (label, -1)))
-            found[rows] = np.append(alike, -1)[copies_among(self.signatures[rows], known.signatures[alike])]
+        """The row of a copy of each shape, or -1. One that occurs under two classes gives neither away."""
+        found = self._among(known)
+        twins = np.flatnonzero(found >= 0)
+        found[twins[self[twins].contradicted_by(known) >= 0]] = -1
         return found
 
 
@@ -38,6 +62,10 @@ def held_out(shapes: Signed, keys: np.ndarray, share: float) -> np.ndarray:
     least = keys.copy()
     np.minimum.at(least, group, keys)
     keys, chosen = least[group], []
+    # One shape at many sizes has one key, yet its sizes, or its classes, make it several.
+    group = np.where(shapes.contradicted_by(shapes) >= 0, np.arange(len(keys)), group)
+    alike, counts = np.unique(np.unique(np.stack([keys, group]), axis=1)[0], return_counts=True)
+    keys = np.where(np.isin(keys, alike[counts > 1]), keys ^ (group * SHUFFLE_STEP % SHUFFLE_MODULUS), keys)
     for label in np.unique(shapes.labels):
         distinct = np.unique(keys[shapes.labels == label])
         chosen.append(distinct[: min(max(1, round(share * len(distinct))), len(distinct) - 1)])

@@ -8,8 +8,8 @@ import numpy as np
 from p2v.data.benchmarks import catalog
 from p2v.data.copies import Signed, held_out
 from p2v.data.files.manifest import Manifest
-from p2v.data.files.signatures import copies_among
-from p2v.data.schema import plain_class
+from p2v.data.files.options import FileOptions
+from p2v.data.schema import Schema, plain_class
 from p2v.data.store import count_on_side
 from p2v.errors import P2VError
 
@@ -19,31 +19,55 @@ TEST_SHARE = 0.2
 
 @dataclass
 class Joined:
-    classes: list[str]
+    schema: Schema
     labels: np.ndarray
-    parts: list[int]
-    class_parts: list[list[int]]
     splits: dict[str, np.ndarray]
     split_is_drawn: bool
-    benchmark: str | None
     notes: list[str]
 
 
-def join(shapes: list[Record], signatures: np.ndarray, manifest: Manifest) -> Joined:
+def join(
+    shapes: list[Record], signatures: np.ndarray, metres: np.ndarray, manifest: Manifest, options: FileOptions
+) -> Joined:
     classes, labels = _classes(shapes, manifest)
     parts, class_parts = _parts(shapes, labels, classes, manifest)
-    signed = Signed(signatures, labels)
+    names, signed = [shape["name"] for shape in shapes], Signed.of(signatures, metres, labels)
     labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
     splits, drawn = _splits(shapes, signed, labelled)
     incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
     is_benchmark = not incomplete and "sizes" in catalog.entries().get(manifest.layout or "", {})
     as_published = is_benchmark or manifest.entries[0].published
-    notes = _separate([shape["name"] for shape in shapes], signed, splits, as_published)
+    notes = _separate(names, signed, splits, as_published)
+    notes += [] if as_published else _under_two_classes(names, signed, options)
     if "train" in splits and "test" in splits:
         lonely = [classes[label] for label in np.setdiff1d(labels[splits["test"]], [-1, *labels[splits["train"]]])]
         notes += [f"Classes with test shapes but none for training: {', '.join(lonely[:8])}."] if lonely else []
-    benchmark = manifest.layout if is_benchmark else None
-    return Joined(classes, labels, parts, class_parts, splits, drawn, benchmark, notes + incomplete)
+    train = splits["train"] if len(splits.get("train", ())) else np.arange(len(shapes))
+    schema = Schema(
+        classes,
+        parts,
+        class_parts,
+        options.up,
+        options.pool,
+        manifest.layout if is_benchmark else None,
+        options.orientation,
+        options.units,
+        _log_size(metres[train]) if options.units else [],
+        list(options.inputs),
+        _value_moments([shapes[row]["moments"] for row in train]) if options.use else [],
+    )
+    return Joined(schema, labels, splits, drawn, notes + incomplete)
+
+
+def _log_size(metres: np.ndarray) -> list[float]:
+    logs = np.log(metres)
+    return [float(value) for value in (logs.mean(), max(logs.std(), 0.02), logs.min(), logs.max())]
+
+
+def _value_moments(per_shape: list[Any]) -> list[list[float]]:
+    mean, mean_square = np.ma.masked_invalid(per_shape).mean(0).filled(0)
+    deviation = np.sqrt((mean_square - mean**2).clip(0))
+    return np.stack([mean, np.where(deviation > 1e-6 * np.abs(mean), deviation, 1)], 1).tolist()
 
 
 def _classes(shapes: list[Record], manifest: Manifest) -> tuple[list[str], np.ndarray]:
@@ -102,15 +126,22 @@ def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], a
             continue
         rows, others = splits[earlier], splits[later]
         copies = signed[rows].copies_in(signed[others])
-        relabelled = np.where(copies < 0, copies_among(signed.signatures[rows], signed.signatures[others]), -1)
-        outcome = "as published" if as_published else f"so they are left out of {earlier}"
-        for twins, how in ((copies, outcome), (relabelled, "under another class")):
-            if len(found := np.flatnonzero(twins >= 0)):
-                example = f"{names[others[twins[found[0]]]]} is a copy of {names[rows[found[0]]]}"
-                notes.append(f"{len(found):,} of the {earlier} shapes also occur in {later}, {how}: {example}.")
+        if len(found := np.flatnonzero(copies >= 0)):
+            outcome = "as published" if as_published else f"so they are left out of {earlier}"
+            example = f"{names[others[copies[found[0]]]]} is a copy of {names[rows[found[0]]]}"
+            notes.append(f"{len(found):,} of the {earlier} shapes also occur in {later}, {outcome}: {example}.")
         if not as_published:
             splits[earlier] = rows[copies < 0]
     return notes
+
+
+def _under_two_classes(names: list[str], signed: Signed, options: FileOptions) -> list[str]:
+    twins = signed.contradicted_by(signed)
+    if not len(found := np.flatnonzero(twins >= 0)):
+        return []
+    remedy = "Check their labels" if options.units else "If size tells them apart, pass --units"
+    example = f"{names[found[0]]} and {names[twins[found[0]]]}"
+    return [f"{len(found):,} shapes also occur under another class, such as {example}. All are kept. {remedy}."]
 
 
 def _difference_from_published(layout: str | None, splits: dict[str, np.ndarray], fewest_points: int) -> list[str]:

@@ -6,27 +6,30 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from p2v.data.files.cleaning import Cloud
 from p2v.data.files.manifest import Entry, Manifest, stamp
+from p2v.data.files.options import FileOptions
 from p2v.data.files.parts import UNLABELLED
 from p2v.data.files.reading import Shape, in_ranges, read
 from p2v.data.files.signatures import LENGTH
 from p2v.data.files.tally import Tally
 from p2v.data.files.workers import in_groups, in_parallel
 from p2v.data.joining import Record, join
-from p2v.data.schema import Schema
 from p2v.data.store import Provenance, Store, write_index
 from p2v.errors import P2VError
 from p2v.files import digest, replacing
 from p2v.progress import track
 
 Readings = dict[str, list[Record]]  # by `_reading_id`
-Stored = tuple[np.ndarray, np.ndarray | None, np.ndarray]  # a shape's points, part labels and signature
+Arrays = dict[str, np.ndarray]  # what a shape has for each point
+Stored = tuple[Arrays, np.ndarray]  # with its signature
 BLOCK_POINTS = 1 << 20
+_PER_POINT = ("points", "parts", "values")
 
 
 def build(manifest: Manifest, provenance: Provenance, earlier: Store | None, scratch: Path) -> Path:
@@ -43,7 +46,7 @@ def build(manifest: Manifest, provenance: Provenance, earlier: Store | None, scr
     tally.add_left_out(manifest.left_out)
     for record in records:
         if not record["problem"]:
-            tally.add_shape(record["dropped"], record["facts"])
+            tally.add_shape(record["dropped"], record["facts"], record["unused"])
         elif record["clutter"]:
             tally.add_clutter(record["name"])
     choices = list(dict.fromkeys(name for shape in shapes for name in shape["choices"]))[:12]
@@ -59,16 +62,18 @@ def build(manifest: Manifest, provenance: Provenance, earlier: Store | None, scr
     with replacing(target) as temporary, temporary.open("wb+") as raw, h5py.File(raw, "w") as file:
         stored = (fetch(key, record) for key in entries for record in readings[key] if not record["problem"])
         content, signatures = _write_points(file, stored, int(sizes.sum()), with_parts)
-        joined = join(shapes, signatures, manifest)
-        up, pool = provenance.effective.get("up"), provenance.effective["points"]
-        schema = Schema(joined.classes, joined.parts, joined.class_parts, up, pool, joined.benchmark)
+        metres = np.array([shape["metres"] for shape in shapes], np.float64)
+        joined = join(shapes, signatures, metres, manifest, FileOptions(**provenance.effective))
+        schema = joined.schema
+        sized = [metres.tolist()] if schema.units else []
         members = {name: rows.tolist() for name, rows in joined.splits.items()}
         provenance = dataclasses.replace(
             provenance,
-            fingerprint=digest([content, vars(schema), joined.labels.tolist(), members]),
+            fingerprint=digest([content, schema.essentials(), joined.labels.tolist(), members, *sized]),
             split_is_drawn=joined.split_is_drawn,
             skipped=skipped,
             label_choices=choices,
+            unused=tally.unused_by_all(),
             notes=tally.lines() + joined.notes,
         )
         for row, shape in enumerate(shapes):
@@ -79,6 +84,7 @@ def build(manifest: Manifest, provenance: Provenance, earlier: Store | None, scr
             "labels": joined.labels,
             "keys": np.array([shape["key"] for shape in shapes]),
             "signatures": signatures,
+            "metres": metres,
             **{f"splits/{name}": rows for name, rows in joined.splits.items()},
         }
         write_index(file, schema, provenance, texts, arrays)
@@ -115,11 +121,10 @@ def _gather(
     def fetch(key: str, record: Record) -> Stored:
         if key not in shard_of:
             assert earlier
-            return *earlier.cloud(record["row"]), earlier.signatures[record["row"]]
+            return earlier.cloud(record["row"]), earlier.signatures[record["row"]]
         shard = arrays(shard_of[key])
         span = slice(*shard["offsets"][record["row"] : record["row"] + 2])
-        parts = shard["parts"][span] if record["parts"] else None
-        return shard["points"][span], parts, shard["signatures"][record["row"]]
+        return {name: shard[name][span] for name in _PER_POINT if name in shard}, shard["signatures"][record["row"]]
 
     return readings, fetch
 
@@ -135,12 +140,11 @@ def _write_shard(job: tuple[Path, dict[str, Entry]]) -> Readings:
         for shape in read(entry, identify=True):
             readings[key].append(_record(shape, row=len(clouds)))
             clouds += [shape.cloud] if shape.cloud else []
-    labelled = any(cloud.parts is not None for cloud in clouds)
+    arrays: Any = _concatenated([cloud.arrays() for cloud in clouds], any(cloud.parts is not None for cloud in clouds))
     with replacing(shard.with_suffix(".npz")) as temporary, temporary.open("wb") as file:
         np.savez(
             file,
-            points=np.concatenate([np.zeros((0, 3), np.float32), *(cloud.points for cloud in clouds)]),
-            parts=np.concatenate([_or_unlabelled(cloud.parts, cloud.points) for cloud in clouds]) if labelled else [],
+            **arrays,
             offsets=np.cumsum([0, *(len(cloud.points) for cloud in clouds)]),
             signatures=np.array([cloud.identity.signature for cloud in clouds if cloud.identity]),
         )
@@ -156,31 +160,41 @@ def _record(shape: Shape, row: int) -> Record:
     parts = [] if cloud.parts is None else np.unique(cloud.parts[cloud.parts != UNLABELLED]).tolist()
     placed = {"split": shape.split, "label": shape.label, "row": row, "size": len(cloud.points)}
     found = {"parts": parts, "dropped": cloud.dropped, "facts": cloud.facts, "choices": cloud.label_choices}
-    return {**record, **placed, **found, "key": cloud.identity.key}
+    measured = {"key": cloud.identity.key, "metres": cloud.metres, "moments": _moments(cloud), "unused": cloud.unused}
+    return record | placed | found | measured
 
 
-def _or_unlabelled(parts: np.ndarray | None, points: np.ndarray) -> np.ndarray:
-    return np.full(len(points), UNLABELLED, np.int32) if parts is None else parts
+def _moments(cloud: Cloud) -> list[list[float]]:
+    """The mean of each further input, and of its square."""
+    if cloud.values is None:
+        return []
+    values = np.ma.masked_invalid(cloud.values.astype(np.float64))
+    return [np.ma.filled((values**power).mean(0), np.nan).tolist() for power in (1, 2)]
+
+
+def _concatenated(shapes: list[Arrays], with_parts: bool) -> Arrays:
+    names = [name for name in ("points", "values") if shapes and name in shapes[0]]
+    arrays: Arrays = {name: np.ascontiguousarray(np.concatenate([shape[name] for shape in shapes])) for name in names}
+    if with_parts:
+        parts = [shape["parts"] if "parts" in shape else np.full(len(shape["points"]), UNLABELLED) for shape in shapes]
+        arrays["parts"] = np.concatenate(parts, dtype=np.int32, casting="same_kind")
+    return arrays
 
 
 def _write_points(file: h5py.File, shapes: Iterator[Stored], total: int, with_parts: bool) -> tuple[str, np.ndarray]:
     """Write the large arrays. Returns their hash, and the signatures."""
-    points = file.create_dataset("points", (total, 3), "<f4")
-    parts = file.create_dataset("parts", (total,), "<i4") if with_parts else None
     hashed, signatures, start, end = hashlib.sha256(), [], 0, 0
-    block: list[Stored] = []
+    block: list[Arrays] = []
     with track("Writing", total, "points") as advance:
-        for shape in shapes:
-            block.append(shape)
-            signatures.append(shape[2].copy())
-            end += len(shape[0])
+        for arrays, signature in shapes:
+            block.append(arrays)
+            signatures.append(signature.copy())
+            end += len(arrays["points"])
             if end - start < BLOCK_POINTS and end < total:
                 continue
-            points[start:end] = joined = np.ascontiguousarray(np.concatenate([own for own, _, _ in block]))
-            hashed.update(joined.data)
-            if parts is not None:
-                parts[start:end] = joined = np.concatenate([_or_unlabelled(labels, own) for own, labels, _ in block])
-                hashed.update(joined.data)
+            for name, array in _concatenated(block, with_parts).items():
+                file.require_dataset(name, (total, *array.shape[1:]), array.dtype)[start:end] = array
+                hashed.update(array.data)
             advance(end - start, "")
             block, start = [], end
     return hashed.hexdigest(), np.array(signatures, np.float32).reshape(-1, LENGTH)

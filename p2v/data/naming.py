@@ -9,14 +9,12 @@ from pathlib import Path
 from p2v.data import shelf
 from p2v.data.benchmarks import catalog
 from p2v.data.files import arrays
-from p2v.data.files.options import FileOptions
+from p2v.data.files.options import NOTHING, FileOptions
 from p2v.data.home import data_home
 from p2v.data.source import Source, preparing
 from p2v.data.store import UNNAMED, Provenance, Store
 from p2v.errors import P2VError, nearest
 from p2v.progress import notice
-
-NOTHING = FileOptions()
 
 
 def exists(data: str) -> bool:
@@ -59,7 +57,9 @@ def _behind_name(store: Store, given: FileOptions, assumed: FileOptions) -> Stor
 
 
 def _as_it_is(store: Store, given: FileOptions) -> Store:
-    for option, _ in given.said().items() - store.provenance.effective.items():
+    """What a model requires of the order of points, and inputs that it does not take, are no reason to refuse."""
+    asked = dataclasses.replace(given, aligned=None, use=given.use or None)
+    for option, _ in asked.said().items() - store.provenance.effective.items():
         raise P2VError(f"{store.name} was prepared with another --{option}. Pass its source folder to --data.")
     return store
 

@@ -1,10 +1,15 @@
 """What a model must know about its data. It travels from the store into every checkpoint."""
 
+import math
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from p2v.data.files.options import POOL, FileOptions
 from p2v.errors import P2VError
+
+SIZE_MARGIN = 2
+_ADDED_IN_VERSION_2 = ("orientation", "units", "log_size", "use", "value_moments")
 
 
 @dataclass(frozen=True)
@@ -15,18 +20,52 @@ class Schema:
     up: str | None = None  # the files' up axis, which was turned to y. None: unknown, and left alone
     pool: int = POOL  # sampling chooses among this many points of a cloud
     benchmark: str | None = None  # set only if the data has the published sizes
+    orientation: str = "aligned"  # or "upright", facing any way, or "any"
+    units: str | None = None  # of the files, if real size is an input
+    log_size: list[float] = field(default_factory=list)  # of the radius in metres: mean, deviation, least, most
+    use: list[str] = field(default_factory=list)  # further inputs per point
+    value_moments: list[list[float]] = field(default_factory=list)  # the mean and deviation of each of their numbers
+
+    def essentials(self) -> dict[str, Any]:
+        """For a fingerprint, which must stay that of format version 1 for data that it could describe."""
+        optional = {key: value for key, value in vars(Schema()).items() if key in _ADDED_IN_VERSION_2}
+        return {key: value for key, value in vars(self).items() if (key, value) not in optional.items()}
+
+    def requirements(self) -> FileOptions:
+        """How files must be read for this model, whatever is said about them."""
+        return FileOptions(aligned=self.orientation == "aligned", use=",".join(self.use))
 
     def assumptions(self) -> FileOptions:
         """Files of which nothing is known are taken to be like the training files."""
-        return FileOptions(up=None if self.up == "y" else self.up, points=self.pool)
+        return FileOptions(up=None if self.up == "y" else self.up, units=self.units, points=self.pool)
 
-    def describe_assumed_up(self, usual: str | None = None) -> str:
-        if usual and usual != self.up:
-            return f"{usual}, as before (change it with --up)"
-        return f"{self.up}, like the model's training files (change it with --up)" if self.up else "unknown"
+    def describe_reading(self, said: FileOptions) -> list[str]:
+        """What is taken for granted about files, when only this much is said about them."""
+        like_training = "like the model's training files"
+        up = said.up or (f"{self.up}, {like_training} (change it with --up)" if self.up else "unknown")
+        lines = ["Orientation: any." if self.orientation == "any" else f"Up axis: {up}."]
+        if self.units and not said.units:
+            lines.append(
+                f"Units: {self.units}, {like_training}, unless a file states its own (change them with --units)."
+            )
+        return lines
+
+    def remark_on_sizes(self, names: list[str], metres: list[float]) -> str:
+        """Empty unless some shapes are far outside the sizes that the model has seen."""
+        least, most = (math.exp(value) for value in self.log_size[2:] or (0, 0))
+        odd = [(name, size) for name, size in zip(names, metres) if not least / SIZE_MARGIN < size < most * SIZE_MARGIN]
+        if not self.units or not odd:
+            return ""
+        (name, size), others = odd[0], f" and {len(odd) - 1:,} more are" if odd[1:] else " is"
+        return (
+            f"{name} ({2 * size:.3g} m across){others} far outside the sizes that the model has seen "
+            f"({2 * least:.3g} to {2 * most:.3g} m). Check --units."
+        )
 
     def check_up(self, up: str | None, name: str) -> None:
         """Shapes of unknown axis were never turned, so they match only others that were not."""
+        if self.orientation == "any":
+            return
         if self.up is None and up in ("x", "z"):
             raise P2VError(
                 f"The model was trained on files with no stated up axis, so there is nothing to turn {name} to, "

@@ -90,7 +90,7 @@ class Source:
         return None
 
     def _effective(self, stated: FileOptions, assumed: FileOptions) -> FileOptions:
-        return self.given.or_else(stated, assumed, FileOptions(points=POOL))
+        return self.given.or_else(stated, assumed, FileOptions(aligned=False, use="", points=POOL))
 
     def provenance(self, layout: str | None, assumed: FileOptions) -> Provenance:
         by_layout = {entry.options for entry in self._manifest(layout).entries if not entry.among}

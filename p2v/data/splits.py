@@ -41,7 +41,7 @@ class Subset:
 
     @property
     def signed(self) -> Signed:
-        return Signed(self.store.signatures[self.rows], self.store.labels[self.rows])
+        return Signed.of(self.store.signatures[self.rows], self.store.metres[self.rows], self.store.labels[self.rows])
 
     def _positions_in(self, classes: list[str]) -> np.ndarray:
         """Each shape's class among other classes, by name; -1 if it has none, or they lack it."""
@@ -65,7 +65,7 @@ class Subset:
     def memento(self) -> dict[str, Any]:
         """What a checkpoint keeps of its training shapes, to know them and their copies again."""
         signed = self.signed
-        signatures = signed.signatures.astype("<f2").tobytes().hex()
+        signatures = signed.signatures.astype("<f4").tobytes().hex()
         return {"signatures": signatures, "labels": signed.labels.tolist(), "classes": self.store.schema.classes}
 
     def occur_in(self, mementos: list[dict[str, Any]]) -> np.ndarray:
@@ -75,7 +75,7 @@ class Subset:
                 found |= np.isin(self.store.keys[self.rows], memento["keys"])
                 continue
             labels = np.array(memento["labels"])
-            known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f2").reshape(len(labels), -1), labels)
+            known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f4").reshape(len(labels), -1), labels)
             found |= Signed(self.signed.signatures, self._positions_in(memento["classes"])).copies_in(known) >= 0
         return found
 

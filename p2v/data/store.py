@@ -21,6 +21,7 @@ from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version
 
 UNNAMED = "@"  # begins the file name of a store that has no name of its own
+_ORIENTATIONS = {"aligned": "aligned", "upright": "facing any way", "any": "in any orientation"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Provenance:
     split_is_drawn: bool = False
     skipped: list[tuple[str, str]] = field(default_factory=list)  # file and reason
     label_choices: list[str] = field(default_factory=list)  # columns that --labels could name
+    unused: list[str] = field(default_factory=list)  # inputs that all files have, and nobody asked for
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -50,7 +52,8 @@ class Provenance:
             if content.pop("siblings", None):  # format version 1
                 up, pool = (json.loads(file["schema"][()])[key] for key in ("up", "pool"))
                 content["stated"] = {"up": up} if up and "up" not in content["options"] else {}
-                content["effective"] = {**content["options"], **content["stated"], "points": pool}
+                content["options"]["aligned"] = True  # which is how all data was taken
+                content["effective"] = {**content["options"], **content["stated"], "points": pool, "use": ""}
             return cls(**content)
 
 
@@ -76,19 +79,22 @@ class Store:
             self.splits: dict[str, np.ndarray] = {name: rows[:] for name, rows in file["splits"].items()}
             self.points = _mapped(file["points"], path)
             self.parts = _mapped(file["parts"], path) if self.schema.parts else None
+            self.values = _mapped(file["values"], path) if self.schema.use else None
+            self.metres = file["metres"][:] if "metres" in file else np.full(len(self.labels), np.nan)
             self._signatures = _mapped(file["signatures"], path) if "signatures" in file else None
         self.sizes = np.diff(self.offsets)
 
-    def cloud(self, row: int, limit: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
-        """A shape's first `limit` points, which are a fair sample of it, and their part labels."""
+    def cloud(self, row: int, limit: int | None = None) -> dict[str, np.ndarray]:
+        """A shape's first `limit` points, which are a fair sample of it, with their `parts` and `values` if any."""
         span = slice(self.offsets[row], self.offsets[row] + min(self.sizes[row], limit or sys.maxsize))
-        return self.points[span], None if self.parts is None else self.parts[span]
+        every = {"points": self.points, "parts": self.parts, "values": self.values}
+        return {name: array[span] for name, array in every.items() if array is not None}
 
     @functools.cached_property
     def signatures(self) -> np.ndarray:
         if self._signatures is not None:
             return self._signatures
-        clouds = (self.cloud(row)[0].T.astype(np.float64) for row in range(len(self.sizes)))  # format version 1
+        clouds = (self.cloud(row)["points"].T.astype(np.float64) for row in range(len(self.sizes)))  # format version 1
         return np.array([signature(cloud) for cloud in clouds]).reshape(-1, LENGTH)
 
     def readings(self) -> dict[str, list[dict[str, Any]]]:
@@ -107,7 +113,10 @@ class Store:
         facts = [f"{counted(len(self.sizes), 'shape')} ({sides})"]
         facts += [counted(len(schema.classes), "class", "es")] if schema.classes else []
         facts += [counted(len(schema.parts), "part")] if schema.parts else []
-        facts.append(f"{schema.up} up" if schema.up else "up axis unknown")
+        facts += [f"{schema.up} up"] if schema.up else []
+        facts.append(_ORIENTATIONS[schema.orientation])
+        facts += [f"in {schema.units}"] if schema.units else []
+        facts += [f"with {' and '.join(schema.use)}"] if schema.use else []
         lines = [f"{self.name}: {', '.join(facts)}.", *self.provenance.notes]
         lines += [f"Skipped: {name} {problem}." for name, problem in skipped[:most_files]]
         if len(skipped) > most_files:

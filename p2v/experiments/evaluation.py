@@ -2,7 +2,6 @@
 
 from p2v.data.files.options import FileOptions
 from p2v.data.naming import open_data
-from p2v.data.schema import Schema
 from p2v.data.splits import Splits, Subset
 from p2v.data.store import Store
 from p2v.errors import P2VError
@@ -12,19 +11,24 @@ from p2v.tasks.task import Metrics
 from p2v.training.checkpoint import Checkpoint
 
 
-def open_described(data: str, given: FileOptions, assumed: FileOptions, wanted: str, model_up: str | None) -> Store:
+def open_described(data: str, given: FileOptions, assumed: FileOptions, wanted: str = "") -> Store:
     """Open data, and say what it was taken to be."""
     store = open_data(data, given, assumed, wanted)
     for line in store.description():
         notice(line)
-    if model_up and not (given.up or "up" in store.provenance.options | store.provenance.stated):
-        notice(f"Up axis: {Schema(up=model_up).describe_assumed_up()}.")
     return store
 
 
 def open_for(model: Model, data: str, given: FileOptions) -> Store:
-    store = open_described(data, given, model.assumptions, "", model.schema.up)
-    model.schema.check_up(store.schema.up, store.name)
+    store, schema = open_described(data, model.required(given), model.assumptions), model.schema
+    schema.check_up(store.schema.up, store.name)
+    if schema.units and not store.schema.units:
+        raise P2VError(f"The model takes real size, and {store.name} was prepared without. Pass its source folder.")
+    said = given.or_else(FileOptions(**store.provenance.options), FileOptions(**store.provenance.stated))
+    for line in filter(
+        None, [*schema.describe_reading(said), schema.remark_on_sizes(store.names, store.metres.tolist())]
+    ):
+        notice(line)
     return store
 
 

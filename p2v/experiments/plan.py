@@ -9,7 +9,6 @@ from p2v.data import shelf
 from p2v.data.benchmarks import catalog
 from p2v.data.files.options import FileOptions
 from p2v.data.naming import exists
-from p2v.data.schema import Schema
 from p2v.data.store import Store
 from p2v.errors import P2VError, explain
 from p2v.experiments.evaluation import open_described
@@ -91,9 +90,10 @@ class Plan:
         return Runner(stage, self._store(stage, parent), parent)
 
     def _store(self, stage: Stage, parent: Parent | None) -> Store:
-        schema = parent.checkpoint.schema if parent else Schema()
-        assumed = FileOptions(up=schema.assumptions().up).or_else(task_of(stage.recipe).file_options)
-        return self._open(stage.data, stage.files, assumed, stage.benchmark, schema.up)
+        """Only shapes that are said to be aligned, but not how, are taken to stand like the parent's."""
+        up = parent.checkpoint.schema.assumptions().up if parent and stage.files.aligned else None
+        assumed = FileOptions(up=up).or_else(task_of(stage.recipe).file_options)
+        return self._open(stage.data, stage.files, assumed, stage.benchmark)
 
     def _can_start(self, stage: Stage) -> bool:
         """Whether its starting weights are here."""

@@ -17,7 +17,7 @@ def task_of(recipe: Recipe) -> type[tasks.Task]:
     return tasks.TASKS[name]
 
 
-def resolve(recipe: Recipe, parent: Settings | None, shapes: int | None = None, has_up: bool = True) -> Settings:
+def resolve(recipe: Recipe, parent: Settings | None, shapes: int | None = None, may_rotate: bool = True) -> Settings:
     """For a start from `parent`, on so many training shapes. While those are unknown, a length stays in steps."""
     task = task_of(recipe)
     settings = recipe.settings(shapes and steps_per_epoch(shapes, recipe.settings().train.batch_size))
@@ -37,7 +37,7 @@ def resolve(recipe: Recipe, parent: Settings | None, shapes: int | None = None, 
     changes |= {key: value for key, value in follows.items() if key not in given}
     if shapes:
         changes["train.steps"] = 0
-    if not has_up:  # nothing rotates about a guessed axis
+    if not may_rotate:
         changes["augment.rotate"] = False
     settings = settings.replace(changes)
     for key, problem in (*settings.conflicts(), *task.conflicts(settings)):

@@ -51,8 +51,6 @@ class Runner:
         self.stage, self.store, self.parent = stage, store, parent
         task = tasks.kind_of(stored) if stored else task_of(stage.recipe)
         self.data = task.splits(store, stored or stage.recipe.settings())
-        if parent:
-            parent.checkpoint.schema.check_up(store.schema.up, store.name)
         self.settings = (
             dataclasses.replace(stored, machine=stage.recipe.settings().machine) if stored else self._resolved()
         )
@@ -69,9 +67,14 @@ class Runner:
             "parent": parent and {"name": parent.name, "digest": parent.digest},
         }
 
+    @property
+    def _may_rotate(self) -> bool:
+        """Nothing rotates about a guessed axis, and shapes that may face any way are turned to a pose of their own."""
+        return bool(self.store.schema.up) and self.store.schema.orientation == "aligned"
+
     def _resolved(self) -> Settings:
         parent = self.parent.checkpoint.settings if self.parent else None
-        return resolve(self.stage.recipe, parent, len(self.data.train), has_up=bool(self.store.schema.up))
+        return resolve(self.stage.recipe, parent, len(self.data.train), may_rotate=self._may_rotate)
 
     def existing(self, root: Path) -> Run | None:
         """The run that is this stage, whichever command began it."""
@@ -135,7 +138,7 @@ class Runner:
             torch.cuda.empty_cache()
         task = tasks.build(settings, data.schema)
         if parent:
-            task.adopt(parent.checkpoint.backbone)
+            task.adopt(parent.checkpoint.backbone, parent.checkpoint.schema.use)
             val, test = (unseen(shapes, parent.checkpoint) for shapes in (data.val, data.test))
             data = dataclasses.replace(data, val=val, test=test)
         entry: dict[str, Any] = {"settings": settings.flat(), "benchmark": data.schema.benchmark}
@@ -160,7 +163,12 @@ class Runner:
                     f"The recipe has changed since this run began. It keeps its own settings, such as "
                     f"{', '.join(changed[:3])}; for the new ones, pass another --out."
                 )
-        if self.stage.recipe.settings().augment.rotate and not self.store.schema.up:
+        schema, unused = self.store.schema, self.store.provenance.unused
+        if unused:
+            notice(
+                f"All files have {' and '.join(unused)}, which goes unused. To use it, pass --use {','.join(unused)}."
+            )
+        if self.stage.recipe.settings().augment.rotate and schema.orientation == "aligned" and not schema.up:
             notice("The data's up axis is unknown, so shapes are not rotated in training. State it with --up.")
         points = self.settings.data.points
         if sparse := int((self.store.sizes[self.data.train.rows] < 0.9 * points).sum()):

@@ -33,8 +33,8 @@ REWRITES: dict[type[nn.Module], tuple[type[nn.Module], str]] = {
     Tokenizer: (FastTokenizer, "12240437ea7f29f6"),
     Block: (FastBlock, "5ebb2199caac3e14"),
     Transformer: (FastTransformer, "88bc01bf54847448"),
-    Backbone: (FastBackbone, "b8966b08c29d6384"),
-    PartHead: (FastPartHead, "04ffe001c37ac304"),
+    Backbone: (FastBackbone, "c6223279ed72d7b8"),
+    PartHead: (FastPartHead, "9d7e1760614faac0"),
 }
 _LAYERS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: FastLinear, nn.BatchNorm1d: GlobalBatchNorm}
 _CALLED_AS_THEY_ARE = ("position", "category", "local", "output")  # so any change in these takes effect

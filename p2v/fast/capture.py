@@ -128,7 +128,7 @@ class Captured:
 
 
 class CapturedPrediction:
-    """Captures a function of a view's points. Batches are padded to a power of two, so few graphs serve all."""
+    """Captures a function of a view. Batches are padded to a power of two, so few graphs serve all."""
 
     def __init__(self) -> None:
         self.captured: Captured | None = None
@@ -139,4 +139,4 @@ class CapturedPrediction:
         # A captured call reuses its tensors, so they must outlive a caller's inference mode.
         with torch.inference_mode(False), torch.no_grad():
             rows = torch.arange(1 << (len(points) - 1).bit_length(), device=points.device) % len(points)
-            return self.captured({"points": points[rows]})[: len(points)]
+            return self.captured({name: tensor[rows] for name, tensor in seen.items()})[: len(points)]

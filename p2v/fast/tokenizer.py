@@ -53,7 +53,7 @@ class FastTokenizer(Tokenizer):
         return (torch.cat(tokens) + self.project.bias).unflatten(0, (count, batch)).transpose(0, 1)
 
     def _folded_lift(self, patches: Tensor) -> Tensor:
-        """`lift` and `norm1` as one matrix on [x, y, z, 1]."""
+        """`lift` and `norm1` as one matrix on a point's channels and a 1."""
         weight, statistics = self.lift.weight, None
         with full_precision(patches):
             if self.norm1.training:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from p2v.geometry.dispatch import Kernel, kernel_for
@@ -42,8 +43,9 @@ def _agrees(kernel: Kernel, points: Tensor, count: int) -> bool:
 
 
 def patches_around(centers: Tensor, points: Tensor, size: int) -> Tensor:
-    """(B, T, K, 3): each center's nearest points, relative to it."""
-    return take(points, nearest_points(centers, points, size)) - centers[:, :, None]
+    """(B, T, K, 3): each center's nearest points, relative to it. Further channels come along as they are."""
+    patches = take(points, nearest_points(centers, points[..., :3], size))
+    return patches - F.pad(centers, (0, points.shape[2] - 3))[:, :, None]
 
 
 def interpolate(features: Tensor, centers: Tensor, points: Tensor, epsilon: float = 2.0**-23) -> Tensor:

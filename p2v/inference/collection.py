@@ -8,23 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
+from p2v.data.files.options import FileOptions
 from p2v.data.files.reading import Shape
 from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version
 from p2v.inference.model import Model, patch_centers, point_features
-from p2v.models.backbone import max_and_mean
 from p2v.outputs import Output
 from p2v.progress import track
 
 DUPLICATE_SHARE = 0.04
 
 
-def write_collection(output: Output, model: Model, shapes: Iterable[Shape], level: str, up: str | None) -> int:
+def write_collection(output: Output, model: Model, shapes: Iterable[Shape], level: str, given: FileOptions) -> int:
     """The number of shapes written. Vectors wait on disk, since NPY needs their number first."""
     files, lengths, centers, row_shape = [], [0], [], ()
     with output.writing() as temporary, tempfile.TemporaryFile(dir=temporary.parent) as vectors:
         for shape, encoded in model.encoded(shapes):
-            tokens = max_and_mean(encoded["tokens"]) if level == "shape" else encoded["tokens"]
+            tokens = encoded["whole" if level == "shape" else "tokens"]
             lengths.append(0)
             for piece in point_features(shape, encoded) if level == "point" else [tokens.cpu().numpy()]:
                 vectors.write(piece.astype("<f4").tobytes())
@@ -34,7 +34,8 @@ def write_collection(output: Output, model: Model, shapes: Iterable[Shape], leve
         if not files:
             raise P2VError("No shape could be read, so nothing was written.")
         location = Path(model.name).resolve() if Path(model.name).exists() else model.name
-        facts = {"model": str(location), "fingerprint": model.fingerprint(), "level": level, "up": up or ""}
+        facts = {"model": str(location), "fingerprint": model.fingerprint(), "level": level, "up": given.up or ""}
+        facts["units"] = given.units or ""
         extras = {"patch": {"centers": centers}, "point": {"offsets": np.cumsum(lengths)}}.get(level, {})
         with temporary.open("wb") as file:
             np.savez(file, format_version=FORMAT_VERSION, files=files, stamp=output.stamp.encode(), **facts, **extras)  # type: ignore[arg-type]
@@ -59,7 +60,9 @@ class Collection:
         try:
             with np.load(path) as arrays:
                 version, level = int(arrays["format_version"]), str(arrays["level"])
-                self.model, self.fingerprint, self.up = (str(arrays[key]) for key in ("model", "fingerprint", "up"))
+                self.model, self.fingerprint = str(arrays["model"]), str(arrays["fingerprint"])
+                # Queries are taken to be like the collection's own files.
+                self.usual = FileOptions(up=str(arrays["up"]) or None, units=str(arrays.get("units", "")) or None)
                 self.files: list[str] = arrays["files"].tolist()
                 embeddings = arrays["embeddings"] if level == "shape" else None
         except (ValueError, KeyError, TypeError, EOFError, IsADirectoryError, zipfile.BadZipFile):
@@ -80,7 +83,7 @@ class Collection:
 
     def nearest(self, model: Model, shapes: Iterable[Shape], top: int) -> Iterator[tuple[str, list[tuple[str, float]]]]:
         for shape, encoded in model.encoded(shapes):
-            similarities = self.vectors @ _unit(max_and_mean(encoded["tokens"]).cpu().numpy())[0]
+            similarities = self.vectors @ _unit(encoded["whole"].cpu().numpy())[0]
             best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
             best = best[np.lexsort((best, -similarities[best]))]
             yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]

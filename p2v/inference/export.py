@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from p2v import fast
 from p2v.data.batches import width_of
 from p2v.data.files.frame import turned
-from p2v.data.files.ordering import SHUFFLE_MODULUS, SHUFFLE_STEP
+from p2v.data.files.options import METRES
+from p2v.data.files.ordering import SHUFFLE_MODULUS, SHUFFLE_STEP, TIE_STEPS
+from p2v.data.files.values import spans, width
 from p2v.errors import require
-from p2v.geometry.points import bounding_sphere, take
+from p2v.geometry.points import bounding_sphere, squared_norm, take
 from p2v.geometry.sampling import farthest_points_plain
 from p2v.inference.model import Model
 from p2v.outputs import Output
@@ -43,17 +45,31 @@ class _Graph(nn.Module):
         self.task, self.up = fast.rewritten(model.checkpoint.task()), up
         self.width = width_of(model.settings.data, model.schema.pool)
 
-    def forward(self, points: Tensor, category: Tensor | None = None) -> tuple[Tensor, ...]:
-        points = turned(points, self.up).double()
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        schema, points = self.task.schema, turned(inputs["points"], self.up).double()
         center, radius = bounding_sphere(points)
         cloud = ((points - center) / radius).float()
-        both = torch.cat([points, cloud.double()], 2)
-        for axis in (2, 1, 0):
-            both = take(both, _ascending(both[..., axis]))
-        order = _ascending(torch.arange(points.shape[1]) * SHUFFLE_STEP % SHUFFLE_MODULUS)
-        kept = both[..., 3:].index_select(1, order[: torch.sym_min(points.shape[1], self.width)])
-        batch = {"points": kept, "count": torch.full(points.shape[:1], kept.shape[1])}
-        return self.task.exported(self.task.view(batch), cloud, category)
+        order = self._canonical_order(points - center)
+        batch = {"points": take(cloud, order), "count": torch.full(points.shape[:1], order.shape[1])}
+        if schema.units:
+            batch["metres"] = radius.flatten().float() * METRES[schema.units]
+        if schema.use:
+            own = {name: inputs["values"][..., span] for name, span in spans(tuple(schema.use)).items()}
+            values = [turned(numbers, self.up) if name == "normals" else numbers for name, numbers in own.items()]
+            batch["values"] = take(torch.cat(values, 2), order)
+        return self.task.exported(self.task.view(batch), cloud, inputs.get("category"))
+
+    def _canonical_order(self, points: Tensor) -> Tensor:
+        """That of data/files/ordering.py, as far as a model reads."""
+        keys = [points[..., axis] for axis in (2, 1, 0)]
+        if self.task.schema.orientation != "aligned":
+            distances = squared_norm(points)
+            keys.append((distances * (TIE_STEPS / distances.amax(1, keepdim=True)) + 0.318).floor())
+        order = _ascending(keys[0])
+        for key in keys[1:]:
+            order = order.gather(1, _ascending(key.gather(1, order)))
+        shuffle = _ascending(torch.arange(points.shape[1]) * SHUFFLE_STEP % SHUFFLE_MODULUS)
+        return order.index_select(1, shuffle[: torch.sym_min(points.shape[1], self.width)])
 
 
 def export_onnx(model: Model, output: Output, up: str | None) -> None:
@@ -64,19 +80,20 @@ def export_onnx(model: Model, output: Output, up: str | None) -> None:
     schema, task, size, up = model.schema, model.task, model.settings.data.points, up or model.schema.up
     schema.check_up(up, "its input")
     free = torch.export.Dim.DYNAMIC
-    inputs, shapes = {"points": torch.rand(2, size + 7, 3)}, [{0: free, 1: free}]
-    if len(task.categories()) > 1:
-        inputs, shapes = {**inputs, "category": torch.zeros(2, dtype=torch.long)}, [*shapes, {0: free}]
+    inputs = {"points": torch.rand(2, size + 7, 3)}
+    inputs |= {"values": torch.rand(2, size + 7, width(tuple(schema.use)))} if schema.use else {}
+    inputs |= {"category": torch.zeros(2, dtype=torch.long)} if len(task.categories()) > 1 else {}
+    shapes = {name: dict.fromkeys(range(min(tensor.ndim, 2)), free) for name, tensor in inputs.items()}
     for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             _Graph(model, up).eval(),
-            tuple(inputs.values()),
+            (inputs, {}),  # a last dictionary would be taken for keywords
             input_names=list(inputs),
             output_names=list(task.outputs),
-            dynamic_shapes=shapes,
+            dynamic_shapes=(shapes,),
             opset_version=18,
             custom_translation_table={torch.ops.p2v.farthest_points.default: onnx_sampling.farthest_points},
             verbose=False,
@@ -84,8 +101,9 @@ def export_onnx(model: Model, output: Output, up: str | None) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    facts = {"classes": model.classes, "parts": schema.parts if task.labels_points else []}
+    facts = {"classes": model.classes, "parts": schema.parts if task.labels_points else [], "use": schema.use}
     program.model.metadata_props.update({key: json.dumps(value) for key, value in facts.items()})
     program.model.metadata_props.update(task=model.settings.task, up=up or "", min_points=str(size), stamp=output.stamp)
+    program.model.metadata_props.update(orientation=schema.orientation, units=schema.units or "")
     with output.writing() as temporary:
         temporary.write_bytes(program.model_proto.SerializeToString())

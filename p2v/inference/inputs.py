@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -31,7 +30,7 @@ class Inputs:
     def __init__(self, given: FileOptions, assumed: FileOptions, schema: Schema | None) -> None:
         self.given, self.assumed, self.schema = given, assumed, schema
         self.tally = Tally()
-        self._axes: Counter[str] = Counter()
+        self._granted: dict[str, None] = {}
         self._names_in = functools.cache(names_in)
 
     @functools.cached_property
@@ -60,7 +59,9 @@ class Inputs:
         options = said.or_else(self.assumed)
         if self.schema:
             self.schema.check_up(options.up, name)
-            self._axes[said.up or self.schema.describe_assumed_up(self.assumed.up)] += 1
+            model_says = self.schema.assumptions()
+            usual = FileOptions(**dict(self.assumed.said().items() - model_says.said().items()))
+            self._granted |= dict.fromkeys(self.schema.describe_reading(said.or_else(usual)))
         return options
 
     def shape_of(self, array: np.ndarray, name: str) -> Shape:
@@ -80,19 +81,21 @@ class Inputs:
 
     def counting(self, shapes: Iterable[Shape], model_points: int) -> Iterator[Shape]:
         """Pass on all but the clutter, and say once at the end what the shapes were taken to be."""
-        sparse = []
+        sparse, sizes = [], {}
         for shape in shapes:
             if shape.is_clutter:
                 self.tally.add_clutter(shape.name)
                 continue
             if shape.cloud:
-                self.tally.add_shape(shape.cloud.dropped, shape.cloud.facts)
+                self.tally.add_shape(shape.cloud.dropped, shape.cloud.facts, [])
+                sizes[shape.name] = shape.cloud.metres
                 sparse += (
                     [(len(shape.cloud.points), shape.name)] if len(shape.cloud.points) < 0.9 * model_points else []
                 )
             yield shape
-        axes = f" Up axis: {'; '.join(self._axes)}." if self._axes else ""
-        for line in [f"Read {counted(self.tally.shapes, 'shape')}.{axes}", *self.tally.lines()]:
+        summary = " ".join([f"Read {counted(self.tally.shapes, 'shape')}.", *self._granted])
+        odd_sizes = self.schema.remark_on_sizes(list(sizes), list(sizes.values())) if self.schema else ""
+        for line in filter(None, [summary, *self.tally.lines(), odd_sizes]):
             notice(line)
         if sparse:
             fewest, name = min(sparse)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from p2v import fast
 from p2v.data.batches import Batch, collate, to_device, width_of
-from p2v.data.files.options import FileOptions
+from p2v.data.files.options import NOTHING, FileOptions
 from p2v.data.files.reading import Shape, read
-from p2v.data.views import placed
+from p2v.data.views import placed, unplaced
 from p2v.errors import P2VError, nearest
 from p2v.fast.capture import CapturedPrediction
 from p2v.files import digest
@@ -22,13 +22,14 @@ from p2v.geometry.grouping import interpolate
 from p2v.hardware import Hardware
 from p2v.inference.inputs import Inputs, all_readable
 from p2v.inference.locating import read_model
-from p2v.models.backbone import Backbone, max_and_mean
+from p2v.models.backbone import Backbone
 from p2v.tasks.task import singly
 from p2v.training.checkpoint import Checkpoint
 
 CloudLike = np.ndarray | Tensor | str | os.PathLike[str]
 Clouds = CloudLike | Iterable[CloudLike]
 LEVELS = ("shape", "patch", "point")
+SEEN_IN_VIEWS = ("orientation", "log_size", "use", "value_moments")
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, precision: str | None = None) -> "Model":
@@ -45,7 +46,7 @@ class Model:
     """A trained model. Clouds are (N, 3 or more) arrays, tensors or paths, in any units and of any sizes.
 
     `up` names the clouds' vertical axis, and defaults to that of the model's training files. It and the
-    other `options`, `columns` and `labels`, are those of the command line.
+    other `options`, such as `units` and `columns`, are those of the command line.
     A cloud that cannot be used raises `P2VError`.
     """
 
@@ -79,12 +80,11 @@ class Model:
         """Features per shape (B, 2C), per patch (B, T, C), or per point: an (N, C) array for each cloud."""
         if level not in LEVELS:
             raise P2VError(f"The level is one of {', '.join(LEVELS)}, not {level}.")
-        encoded = self.encoded(self._shapes(clouds, FileOptions(up, **options)))
+        encoded = self.encoded(self._shapes(clouds, FileOptions(up=up, **options)))
         if level == "point":
             return [np.concatenate(list(point_features(shape, found))) for shape, found in encoded]
-        tokens = (found["tokens"] for _, found in encoded)
-        rows = [(max_and_mean(one) if level == "shape" else one)[0].cpu().numpy() for one in tokens]
-        width = (2 * self.backbone.dim,) if level == "shape" else (self.backbone.patches, self.backbone.dim)
+        rows = [found["whole" if level == "shape" else "tokens"][0].cpu().numpy() for _, found in encoded]
+        width = (self.task.features,) if level == "shape" else (self.backbone.patches, self.backbone.dim)
         return np.array(rows, np.float32).reshape(-1, *(rows[0].shape if rows else width))
 
     def predict(self, clouds: Clouds, up: str | None = None, category: str | None = None, **options: Any) -> list[Any]:
@@ -92,7 +92,7 @@ class Model:
 
         A segmenter works out each cloud's `category` unless it is given.
         """
-        return [answer for _, answer in self.predictions(self._shapes(clouds, FileOptions(up, **options)), category)]
+        return [answer for _, answer in self.predictions(self._shapes(clouds, FileOptions(up=up, **options)), category)]
 
     # What follows serves the commands, which stream shapes and go on after a broken file.
 
@@ -100,14 +100,22 @@ class Model:
         """Equal for models that embed alike."""
         data, model = self.settings.data, self.settings.model
         sizes = [data.points, data.sampling, self.schema.pool, model.heads, model.patches, model.patch_size]
-        return digest([self.checkpoint.digest(), sizes])
+        more = {key: value for key, value in self.schema.essentials().items() if key in SEEN_IN_VIEWS}
+        return digest([self.checkpoint.digest(), sizes, *([more] if more else [])])
 
     @property
     def assumptions(self) -> FileOptions:
         return self.task.file_options.or_else(self.schema.assumptions())
 
-    def inputs(self, given: FileOptions, usual_up: str | None = None) -> Inputs:
-        return Inputs(given, FileOptions(usual_up).or_else(self.assumptions), self.schema)
+    def required(self, given: FileOptions) -> FileOptions:
+        """The given options, with what this model needs of every file."""
+        if given.use and given.inputs != tuple(self.schema.use):
+            takes = " and ".join(self.schema.use) or "only coordinates"
+            raise P2VError(f"{self.name} takes {takes}. Leave out --use, or fine-tune it with --use {given.use}.")
+        return self.schema.requirements().or_else(given)
+
+    def inputs(self, given: FileOptions, usual: FileOptions = NOTHING) -> Inputs:
+        return Inputs(self.required(given), usual.or_else(self.assumptions), self.schema)
 
     def _shapes(self, clouds: Clouds, given: FileOptions) -> Iterator[Shape]:
         inputs = self.inputs(given)
@@ -145,17 +153,20 @@ class Model:
             group += [shape] if shape else []
             held = sum(len(member.content.points) for member in group if member.content)
             if group and (shape is None or len(group) == self.batch_size or held > 1 << 22):
-                batch = collate([(member.cloud.points[:width], None) for member in group if member.cloud], data.points)
+                clouds = [member.cloud for member in group if member.cloud]
+                arrays = [{k: v[:width] for k, v in cloud.arrays().items() if k != "parts"} for cloud in clouds]
+                batch = collate(arrays, [cloud.metres for cloud in clouds], data.points)
                 yield group, self.task.view(to_device(batch, self.hardware.device))
                 group = []
 
     def encoded(self, shapes: Iterable[Shape]) -> Iterator[tuple[Shape, Batch]]:
-        """Each shape with its view, `centers` and `tokens`, as a batch of one."""
+        """Each shape with its view, `centers`, `tokens` and features as a `whole`, as a batch of one."""
         for group, seen in self._views(shapes):
             with torch.no_grad(), self.hardware.autocast():
                 centers = self.task.backbone.centers(seen["points"])
                 tokens = self.task.backbone(seen["points"], centers).float()
-            yield from zip(group, singly({**seen, "centers": centers, "tokens": tokens}))
+            found = {"centers": centers, "tokens": tokens, "whole": self.task.described(tokens, seen)}
+            yield from zip(group, singly(seen | found))
 
     def check_predicts(self, category: str | None = None) -> None:
         if not self.task.targets:
@@ -193,4 +204,4 @@ def point_features(shape: Shape, encoded: Batch) -> Iterator[np.ndarray]:
 def patch_centers(shape: Shape, encoded: Batch) -> np.ndarray:
     """(T, 3), in the input's coordinates."""
     assert shape.cloud
-    return shape.cloud.frame.to_file((encoded["centers"] * encoded["radius"] + encoded["origin"])[0].cpu().numpy())
+    return shape.cloud.frame.to_file(unplaced(encoded["centers"], encoded)[0].cpu().numpy())

@@ -22,12 +22,16 @@ def max_and_mean(tokens: Tensor) -> Tensor:
 
 
 class Backbone(nn.Module):
-    """Maps clouds (B, N, 3), y-up and within the unit sphere, to one token per patch (B, T, C)."""
+    """Maps clouds (B, N, 3), y-up and within the unit sphere, to one token per patch (B, T, C).
 
-    def __init__(self, model: settings.Model) -> None:
+    With `values`, so many more numbers follow each point's coordinates.
+    """
+
+    def __init__(self, model: settings.Model, values: int = 0) -> None:
         super().__init__()
         self.dim, self.patches, self.patch_size = model.dim, model.patches, model.patch_size
-        self.tokenizer = Tokenizer(model.dim, model.tokenizer_width)
+        self.channels = 3 + values
+        self.tokenizer = Tokenizer(model.dim, model.tokenizer_width, values)
         self.position = position_network(model.dim)
         self.encoder = Transformer(model.dim, model.depth, model.heads, model.drop_path, model.attention_dropout)
 
@@ -37,14 +41,15 @@ class Backbone(nn.Module):
 
     def centers(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """(B, T, 3). Sampling starts at random in training, and at the outermost point otherwise."""
-        _check_shape(points, max(self.patches, self.patch_size))
+        _check_shape(points, max(self.patches, self.patch_size), self.channels)
+        points = points[..., :3]
         if start is None:
             start = random_start(points) if self.training else outermost(points)
         return take(points, farthest_points(points, self.patches, start))
 
     def embed(self, points: Tensor, centers: Tensor, visible: int | None = None) -> tuple[Tensor, Tensor]:
         """Patch embeddings and position embeddings, both (B, T, C)."""
-        _check_shape(points, self.patch_size)
+        _check_shape(points, self.patch_size, self.channels)
         dtype = next(self.parameters()).dtype
         patches = patches_around(centers, points, self.patch_size)  # (B, T, K, 3)
         return self.tokenize(patches.to(dtype), visible), self.position(centers.to(dtype))
@@ -57,12 +62,14 @@ class Backbone(nn.Module):
         return torch.cat([tokens[:, :visible], tokens[:, visible:].detach()], 1)
 
 
-def _check_shape(points: Tensor, least: int) -> None:
-    if points.ndim == 3 and points.shape[2] == 3 and points.shape[1] >= least:
+def _check_shape(points: Tensor, least: int, channels: int) -> None:
+    if points.ndim == 3 and points.shape[2] == channels and points.shape[1] >= least:
         return
     remedy = ""
-    if points.ndim == 3 and points.shape[1] == 3:
+    if points.ndim == 3 and points.shape[1] == channels:
         remedy = " Put the coordinates last with points.transpose(1, 2)."
     elif points.ndim == 2:
         remedy = " For one cloud, pass points[None]."
-    raise P2VError(f"The backbone takes (B, N, 3) with N of {least} or more, not {tuple(points.shape)}.{remedy}")
+    raise P2VError(
+        f"The backbone takes (B, N, {channels}) with N of {least} or more, not {tuple(points.shape)}.{remedy}"
+    )

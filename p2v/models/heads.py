@@ -5,16 +5,15 @@ from torch import Tensor, nn
 
 from p2v import settings
 from p2v.geometry.grouping import interpolate
-from p2v.models.backbone import max_and_mean
 
 
 def _hidden(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
 
 
-def class_head(dim: int, classes: int, head: settings.Head) -> nn.Sequential:
+def class_head(inputs: int, classes: int, head: settings.Head) -> nn.Sequential:
     return nn.Sequential(
-        *_hidden(2 * dim, head.width),
+        *_hidden(inputs, head.width),
         nn.Dropout(head.dropout),
         *_hidden(head.width, head.width),
         nn.Dropout(head.dropout),
@@ -25,10 +24,10 @@ def class_head(dim: int, classes: int, head: settings.Head) -> nn.Sequential:
 class PartHead(nn.Module):
     """Part logits per point, from interpolated tokens and a description of the whole shape."""
 
-    def __init__(self, dim: int, categories: int, parts: int, head: settings.Head) -> None:
+    def __init__(self, dim: int, categories: int, parts: int, head: settings.Head, more: int = 0) -> None:
         super().__init__()
         self.epsilon = head.interpolation_epsilon
-        local, described = head.width * 3 // 2, 2 * dim
+        local, described = head.width * 3 // 2, 2 * dim + more
         self.category = None
         if categories > 1:
             self.category = nn.Sequential(nn.Linear(categories, 64, bias=False), nn.BatchNorm1d(64), nn.LeakyReLU(0.2))
@@ -44,15 +43,13 @@ class PartHead(nn.Module):
             nn.Linear(head.width, parts),
         )
 
-    def forward(self, tokens: Tensor, centers: Tensor, points: Tensor, one_hot: Tensor) -> Tensor:
-        """(B, N, parts), from tokens (B, T, C) at `centers`, points (B, N, 3) and each shape's category."""
+    def forward(self, tokens: Tensor, centers: Tensor, points: Tensor, one_hot: Tensor, whole: Tensor) -> Tensor:
+        """(B, N, parts), from tokens at `centers`, points (B, N, 3), and each shape's category and features."""
         grid = points.shape[:2]
         nearby = interpolate(tokens, centers, points, self.epsilon)  # (B, N, C)
         local = self.local(self.propagate(torch.cat([points.to(nearby.dtype), nearby], 2).flatten(0, 1)))
-        whole = self.describe(tokens, one_hot).repeat_interleave(grid[1], 0)
+        whole = self.describe(whole, one_hot).repeat_interleave(grid[1], 0)
         return self.output(self.combine(torch.cat([local, whole], 1))).unflatten(0, grid)
 
-    def describe(self, tokens: Tensor, one_hot: Tensor) -> Tensor:
-        if self.category is None:
-            return max_and_mean(tokens)
-        return torch.cat([max_and_mean(tokens), self.category(one_hot)], 1)
+    def describe(self, whole: Tensor, one_hot: Tensor) -> Tensor:
+        return whole if self.category is None else torch.cat([whole, self.category(one_hot)], 1)

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 
 class Tokenizer(nn.Module):
-    def __init__(self, dim: int, width: int) -> None:
+    def __init__(self, dim: int, width: int, values: int = 0) -> None:
         super().__init__()
-        self.lift = nn.Linear(3, width, bias=False)
+        self.lift = nn.Linear(3 + values, width, bias=False)
         self.norm1 = nn.BatchNorm1d(width)
         self.relu1 = nn.ReLU()
         self.widen = nn.Linear(width, 2 * width)
@@ -17,7 +17,7 @@ class Tokenizer(nn.Module):
         self.project = nn.Linear(4 * width, dim)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """(B, T, K, 3) -> (B, T, C)."""
+        """(B, T, K, 3) -> (B, T, C). Further values, such as a colour, may follow the three coordinates."""
         grid = patches.shape[:3]
         # The layers see a row per point, so BatchNorm's statistics span all points of all patches.
         local = self.widen(self.relu1(self.norm1(self.lift(patches.flatten(0, 2))))).unflatten(0, grid)

@@ -11,8 +11,8 @@ import torch
 
 from p2v.data.batches import Batch, collate
 from p2v.data.files.content import Content
-from p2v.data.files.options import POOL
 from p2v.data.files.reading import Shape
+from p2v.data.schema import Schema
 from p2v.data.views import view
 from p2v.errors import P2VError
 from p2v.geometry.grouping import nearest_points
@@ -62,7 +62,7 @@ def masking(shapes: Sequence[Shape], settings: Settings) -> Any:
     visible = settings.model.patches - settings.masked_patches
     for shape in shapes:
         assert shape.cloud
-        points = view(collate([(shape.cloud.points, None)], settings.data.points), settings.data, POOL)["points"]
+        points = view(collate([shape.cloud.arrays()], [1], settings.data.points), settings.data, Schema())["points"]
         centers = take(points, farthest_points(points, settings.model.patches, outermost(points)))
         centers = take(centers, masking_order(centers, settings.mask.strategy))
         seen = points[0, nearest_points(centers[:, :visible], points, settings.model.patch_size).unique()].numpy()

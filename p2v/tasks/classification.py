@@ -15,9 +15,9 @@ from p2v.data.files.reading import Shape
 from p2v.data.schema import Schema
 from p2v.data.splits import Splits, Subset
 from p2v.data.store import Store
+from p2v.data.views import for_whole_shapes
 from p2v.errors import P2VError
 from p2v.hardware import Hardware, widened
-from p2v.models.backbone import max_and_mean
 from p2v.models.heads import class_head
 from p2v.progress import notice
 from p2v.settings import Settings
@@ -51,21 +51,21 @@ class Classifier(Task):
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
         super().__init__(settings, schema)
-        self.head = class_head(settings.model.dim, len(schema.classes), settings.head)
+        self.head = class_head(self.features, len(schema.classes), settings.head)
 
-    def logits(self, points: Tensor, centers: Tensor | None = None) -> Tensor:
-        return widened(self.head(max_and_mean(self.backbone(points, centers))))
+    def logits(self, seen: Batch, centers: Tensor | None = None) -> Tensor:
+        return widened(self.head(self.described(self.backbone(seen["points"], centers), seen)))
 
     def loss(self, batch: Batch) -> Tensor:
         smoothing = self.settings.head.label_smoothing
-        return F.cross_entropy(self.logits(batch["points"]), batch["label"], label_smoothing=smoothing)
+        return F.cross_entropy(self.logits(batch), batch["label"], label_smoothing=smoothing)
 
     def probabilities(self, seen: Batch, vote: int = 0) -> Tensor:
         """(B, classes). Votes share their points, and start sampling centers a golden ratio apart."""
         points, start = seen["points"], None
         if vote:
             start = torch.full(points.shape[:1], int(vote * 0.6180339887 % 1 * points.shape[1]), device=points.device)
-        return self.logits(points, self.backbone.centers(points, start)).softmax(1)
+        return self.logits(seen, self.backbone.centers(points, start)).softmax(1)
 
     def predicted(self, shapes: Subset, hardware: Hardware, votes: int = 1) -> Tensor:
         """(shapes, 2): the class by the first vote alone, and by all votes."""
@@ -90,12 +90,12 @@ class Classifier(Task):
         }
 
     def answers(self, seen: Batch, shapes: Sequence[Shape], category: str | None) -> list[Prediction]:
-        rows = self.repeated(self.probabilities, seen).tolist()
+        rows = self.repeated(self.probabilities, for_whole_shapes(seen)).tolist()
         rankings = (sorted(zip(self.schema.classes, row), key=lambda pair: -pair[1]) for row in rows)
         return [Prediction(*ranking[0], dict(ranking)) for ranking in rankings]
 
     def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
-        embedding = max_and_mean(self.backbone(seen["points"]))
+        embedding = self.described(self.backbone(seen["points"]), seen)
         return self.head(embedding).softmax(1), embedding
 
     @classmethod

@@ -84,8 +84,8 @@ class Point2Vec(MaskedPretext):
         average = get_ema_multi_avg_fn(self.tau(epoch))
         average(list(self.teacher.parameters()), list(self.backbone.encoder.parameters()), None)
 
-    def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
-        super().adopt(backbone_weights)
+    def adopt(self, backbone_weights: dict[str, Tensor], its_inputs: list[str]) -> None:
+        super().adopt(backbone_weights, its_inputs)
         self.teacher.load_state_dict(self.backbone.encoder.state_dict())
 
     def train(self, mode: bool = True) -> "Point2Vec":

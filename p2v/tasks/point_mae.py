@@ -34,4 +34,4 @@ class PointMAE(MaskedPretext):
         embeddings = backbone.tokenize(patches, visible)
         seen = backbone.encoder(embeddings[:, :visible], backbone.position(centers[:, :visible]))
         decoded = self.decoder(self.with_mask_tokens(seen), self.decoder_position(centers), skip=visible)
-        return chamfer(widened(self.reconstruct(decoded)).unflatten(2, (-1, 3)), patches[:, visible:])
+        return chamfer(widened(self.reconstruct(decoded)).unflatten(2, (-1, 3)), patches[:, visible:, :, :3])

@@ -11,7 +11,6 @@ from p2v.data.schema import Schema
 from p2v.data.splits import Splits, Subset
 from p2v.geometry.points import squared_norm, take
 from p2v.hardware import Hardware
-from p2v.models.backbone import max_and_mean
 from p2v.models.transformer import Transformer, normalized
 from p2v.settings import Settings
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
@@ -37,7 +36,7 @@ class Features(Task):
     outputs = ("embedding",)
 
     def embedding(self, seen: Batch) -> Tensor:
-        return max_and_mean(self.backbone(seen["points"]))
+        return self.described(self.backbone(seen["points"]), seen)
 
     def collapsible(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
         """Where a collapse would show: the patch tokens, then the targets if the task learns them."""

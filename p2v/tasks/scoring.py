@@ -8,9 +8,10 @@ from torch import Tensor
 
 from p2v import distributed
 from p2v.data.batches import Batch, in_order, width_of
+from p2v.data.schema import Schema
 from p2v.data.splits import Subset
 from p2v.data.store import Store
-from p2v.data.views import view
+from p2v.data.views import for_whole_shapes, view
 from p2v.hardware import Hardware
 from p2v.progress import track
 from p2v.settings import Data
@@ -19,8 +20,8 @@ MAX_KEPT_POINTS = 2**23
 
 
 class Scorer:
-    def __init__(self, data: Data, pool: int) -> None:
-        self.data, self.pool = data, pool
+    def __init__(self, data: Data, schema: Schema) -> None:
+        self.data, self.schema = data, schema
         self._kept: dict[tuple[Store, bytes], list[Batch]] = {}
 
     @torch.no_grad()
@@ -41,7 +42,7 @@ class Scorer:
 
     def _whole_views(self, shapes: Subset, hardware: Hardware) -> Iterator[Batch]:
         for batch in in_order(shapes, self.data.points, None, hardware.device):
-            yield {**view(batch, self.data, self.pool), "cloud": batch["points"]}
+            yield {**view(batch, self.data, self.schema), "cloud": batch["points"]}
 
     def _views(self, shapes: Subset, hardware: Hardware) -> Iterator[Batch]:
         """Every epoch scores the same views, so they stay on the device unless there are many."""
@@ -49,8 +50,8 @@ class Scorer:
         if key in self._kept:
             yield from self._kept[key]
             return
-        for batch in in_order(shapes, self.data.points, width_of(self.data, self.pool), hardware.device):
-            seen = {"points": view(batch, self.data, self.pool)["points"]}
+        for batch in in_order(shapes, self.data.points, width_of(self.data, self.schema.pool), hardware.device):
+            seen = for_whole_shapes(view(batch, self.data, self.schema))
             kept += [seen] if len(shapes) * self.data.points <= MAX_KEPT_POINTS else []
             yield seen
         if kept:

@@ -19,7 +19,6 @@ from p2v.data.store import Store
 from p2v.data.views import placed
 from p2v.errors import P2VError
 from p2v.hardware import Hardware, on_cpu, widened
-from p2v.models.backbone import max_and_mean
 from p2v.models.heads import PartHead
 from p2v.models.transformer import normalized
 from p2v.settings import Settings
@@ -72,9 +71,10 @@ class Segmenter(Task):
         super().__init__(settings, schema)
         categories, depth = len(schema.class_parts), settings.model.depth
         self.fetched = {-(-depth * third // 3) - 1 for third in (1, 2, 3)}  # blocks 4, 8 and 12 of 12
-        self.head = PartHead(settings.model.dim, categories, len(schema.parts), settings.head)
+        more = self.features - 2 * settings.model.dim
+        self.head = PartHead(settings.model.dim, categories, len(schema.parts), settings.head, more)
         # Trained beside the model without touching it, so that predicting needs no category.
-        self.guess = nn.Linear(2 * settings.model.dim, categories) if categories > 1 else None
+        self.guess = nn.Linear(self.features, categories) if categories > 1 else None
         allowed = [[part in own for part in range(len(schema.parts))] for own in schema.class_parts]
         self.register_buffer("allowed", torch.tensor(allowed), persistent=False)
         self.register_buffer("part_values", torch.tensor(schema.parts, dtype=torch.int32), persistent=False)
@@ -85,26 +85,27 @@ class Segmenter(Task):
         return changed
 
     def encoded(self, seen: Batch) -> Batch:
-        """The view with its `centers` and `tokens`, ready for any number of points to be labelled."""
+        """The view with its `centers`, `tokens` and `whole`, ready for any number of points to be labelled."""
         centers = self.backbone.centers(seen["points"])
         states = self.backbone.encoder.states(*self.backbone.embed(seen["points"], centers))
         layers = [normalized(state) for number, state in enumerate(states) if number in self.fetched]
-        return {**seen, "centers": centers, "tokens": torch.stack(layers).mean(0)}
+        tokens = torch.stack(layers).mean(0)
+        return {**seen, "centers": centers, "tokens": tokens, "whole": self.described(tokens, seen)}
 
     def logits(self, encoded: Batch, points: Tensor, category: Tensor) -> Tensor:
         one_hot = category[:, None] == torch.arange(len(self.allowed), device=category.device)
         dtype = next(self.head.parameters()).dtype
-        return widened(self.head(encoded["tokens"], encoded["centers"], points, one_hot.to(dtype)))
+        return widened(self.head(encoded["tokens"], encoded["centers"], points, one_hot.to(dtype), encoded["whole"]))
 
     def loss(self, batch: Batch) -> Tensor:
         encoded, category = self.encoded(batch), batch["label"].clamp(min=0)
-        logits = self.logits(encoded, batch["points"], category).flatten(0, 1)
+        logits = self.logits(encoded, batch["points"][..., :3], category).flatten(0, 1)
         parts = torch.bucketize(batch["parts"], self.part_values).masked_fill(batch["parts"] == UNLABELLED, -1)
         smoothing = self.settings.head.label_smoothing
         loss = F.cross_entropy(logits, parts.flatten(), ignore_index=-1, label_smoothing=smoothing)
         if self.guess is None:
             return loss
-        guessing = F.cross_entropy(widened(self.guess(max_and_mean(encoded["tokens"].detach()))), category)
+        guessing = F.cross_entropy(widened(self.guess(encoded["whole"].detach())), category)
         return loss + (guessing - guessing.detach())
 
     def probabilities(self, encoded: Batch, points: Tensor, category: Tensor) -> Tensor:
@@ -121,10 +122,10 @@ class Segmenter(Task):
     def category_probabilities(self, encoded: Batch) -> Tensor:
         tokens, centers = encoded["tokens"], encoded["centers"]
         if self.guess is not None:
-            return widened(self.guess(max_and_mean(tokens))).softmax(1)
+            return widened(self.guess(encoded["whole"])).softmax(1)
         # The authors' models have no guess. Show no preference, and see whose parts they predict.
         undecided = tokens.new_full((tokens.shape[0], len(self.allowed)), 1 / len(self.allowed))
-        logits = widened(self.head(tokens, centers, centers, undecided))
+        logits = widened(self.head(tokens, centers, centers, undecided, encoded["whole"]))
         return F.normalize(logits.softmax(2).mean(1) @ self.allowed.T.to(logits.dtype), p=1)
 
     def score(self, shapes: Subset, hardware: Hardware, votes: int = 1) -> Metrics:

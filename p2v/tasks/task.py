@@ -3,22 +3,27 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from p2v.data.batches import Batch
 from p2v.data.files.options import FileOptions
 from p2v.data.files.reading import Shape
+from p2v.data.files.values import spans, width
 from p2v.data.schema import Schema
 from p2v.data.splits import Splits, Subset, select
 from p2v.data.store import Store
-from p2v.data.views import view
+from p2v.data.views import SIZE_FEATURES, view
 from p2v.hardware import Hardware
-from p2v.models.backbone import Backbone
+from p2v.models.backbone import Backbone, max_and_mean
 from p2v.settings import Settings
 from p2v.tasks.scoring import Scorer
 
 Metrics = dict[str, Any]
 Conflicts = Iterator[tuple[str, str]]  # a setting, and what is wrong with it
+
+SIZE_WEIGHT = 0.2  # so that a few numbers of size are heard among many of shape
 
 
 class Answer(Protocol):
@@ -47,8 +52,9 @@ class Task(nn.Module):
     def __init__(self, settings: Settings, schema: Schema) -> None:
         super().__init__()
         self.settings, self.schema = settings, schema
-        self.backbone = Backbone(settings.model)
-        self.scorer = Scorer(settings.data, schema.pool)
+        self.backbone = Backbone(settings.model, width(tuple(schema.use)))
+        self.features = 2 * settings.model.dim + SIZE_FEATURES * bool(schema.units)  # of a whole shape
+        self.scorer = Scorer(settings.data, schema)
         # How a function of fixed-size views is called in prediction. On a card, it is replayed from a CUDA graph.
         self.repeated: Callable[[Callable[[Batch], Tensor], Batch], Tensor] = _call
         self._encoder_trains = True
@@ -69,14 +75,26 @@ class Task(nn.Module):
         """What it trains and is scored on. Data that it cannot learn from is refused."""
         return select(store, settings, cls.usable)
 
-    def adopt(self, backbone_weights: dict[str, Tensor]) -> None:
-        """Start from another model's backbone."""
-        self.backbone.load_state_dict(backbone_weights)
+    def adopt(self, backbone_weights: dict[str, Tensor], its_inputs: list[str]) -> None:
+        """Start from another model's backbone. Inputs that it never saw begin with no effect."""
+        theirs = backbone_weights["tokenizer.lift.weight"]
+        lift, known = F.pad(theirs[:, :3], (0, self.backbone.channels - 3)), spans(tuple(its_inputs))
+        for name, span in spans(tuple(self.schema.use)).items():
+            if name in known:
+                lift[:, 3:][:, span] = theirs[:, 3:][:, known[name]]
+        self.backbone.load_state_dict({**backbone_weights, "tokenizer.lift.weight": lift})
 
     # Training
 
     def view(self, batch: Batch, augmented: bool = False) -> Batch:
-        return view(batch, self.settings.data, self.schema.pool, self.settings.augment if augmented else None)
+        return view(batch, self.settings.data, self.schema, self.settings.augment if augmented else None)
+
+    def described(self, tokens: Tensor, seen: Batch) -> Tensor:
+        """(B, features): the maximum and mean of a shape's tokens and, if size is an input, that."""
+        if not self.schema.units:
+            return max_and_mean(tokens)
+        weight = SIZE_WEIGHT * self.settings.model.dim**0.5
+        return torch.cat([max_and_mean(tokens), (weight * seen["size"]).to(tokens.dtype)], 1)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.loss(self.view(batch, augmented=True))

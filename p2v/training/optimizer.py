@@ -35,8 +35,9 @@ class Optimizer:
         self.members: list[torch.optim.Optimizer] = []
         if train.optimizer == "muon":
             hidden = nn.ModuleList(module for module in network.modules() if isinstance(module, Backbone | Block))
-            # Layers that read the three coordinates stay with AdamW, as do heads and vectors.
-            matrices = [w for w in hidden.parameters() if w.ndim == 2 and w.shape[1] > 3 and w.requires_grad]
+            # Layers that read the points themselves stay with AdamW, as do heads and vectors.
+            inner = [w for name, w in hidden.named_parameters() if not name.endswith("lift.weight")]
+            matrices = [w for w in inner if w.ndim == 2 and w.shape[1] > 3 and w.requires_grad]
             dtype = torch.bfloat16 if hardware.precision == "bf16" else torch.float32
             self.members.append(Muon(matrices, self.rate, train.weight_decay, dtype))
             weights = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]

@@ -37,7 +37,7 @@ def _lines(path: Path) -> list[str]:
 def _benchmark(
     name: str, entries: list[Entry], classes: list[str] | None = None, labels: str | None = None
 ) -> Manifest:
-    options = FileOptions(up="y", labels=labels)
+    options = FileOptions(up="y", aligned=True, labels=labels)
     entries = [dataclasses.replace(entry, options=options, published=True) for entry in entries]
     return Manifest(entries, name, classes or catalog.labels(name)["classes"])
 
@@ -49,7 +49,7 @@ def stated_by_folder(folder: Path, names_in: Callable[[Path], set[str]]) -> File
     if side not in ("train", "test") or name not in catalog.labels("modelnet40")["classes"]:
         return FileOptions()
     pattern = re.compile(rf"{name}_\d{{4}}\.off")
-    return FileOptions(up="z" if any(map(pattern.fullmatch, names_in(folder))) else None)
+    return FileOptions(up="z", aligned=True) if any(map(pattern.fullmatch, names_in(folder))) else FileOptions()
 
 
 def as_modelnet(manifest: Manifest) -> Manifest:

@@ -12,7 +12,7 @@ import numpy as np
 
 from p2v.data.files.content import Content, NoShape, check_first_column, find_axes, from_columns, stated_names
 from p2v.data.files.options import MAX_POINTS, MIN_POINTS, FileOptions, check_limit
-from p2v.data.files.parts import could_be_labels
+from p2v.data.files.values import is_wanted
 from p2v.errors import P2VError
 
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5")
@@ -158,7 +158,7 @@ def read_arrays(
 
 def _wanted(arrays: Arrays, options: FileOptions, rows: slice) -> dict[str, Any]:
     """Arrays that nothing will use stay on disk."""
-    return {name: array[rows] if could_be_labels(name, options) else None for name, array in arrays.items()}
+    return {name: array[rows] if is_wanted(name, options) else None for name, array in arrays.items()}
 
 
 def from_table(table: np.ndarray, options: FileOptions, more: Arrays | None = None) -> Content:

@@ -1,5 +1,6 @@
 """Cleaning one cloud, so that units, offset, order, repeats and stray points make no difference."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,11 +9,12 @@ import numpy as np
 
 from p2v.data.files.content import Content
 from p2v.data.files.frame import Frame, turned, turned_back
-from p2v.data.files.options import MIN_POINTS, FileOptions
-from p2v.data.files.ordering import even_order, sorted_order
+from p2v.data.files.options import METRES, MIN_POINTS, FileOptions
+from p2v.data.files.ordering import even_order, outward_order, sorted_order
 from p2v.data.files.parts import UNLABELLED, Parts
 from p2v.data.files.signatures import exact_key, signature
-from p2v.data.files.surface import Surface
+from p2v.data.files.surface import Sample, Surface
+from p2v.data.files.values import lacking, point_values, unused_inputs
 from p2v.errors import P2VError
 
 STRAY_GAP = 3  # strays lie this many times farther out than everything else
@@ -30,11 +32,19 @@ class Identity(NamedTuple):
 class Cloud:
     points: np.ndarray  # (N, 3) float32: y-up, within the unit sphere, in a shuffled but canonical order
     parts: np.ndarray | None  # (N,). A cloud with part labels keeps all its points
+    values: np.ndarray | None  # (N, F) float32: the inputs that --use names
     frame: Frame
+    metres: float  # the radius of the unit sphere; NaN if the units are unknown
     identity: Identity | None  # only a store needs it
     dropped: dict[str, int]  # points, by reason
     facts: list[str]  # what the file was taken to be
     label_choices: list[str]
+    unused: list[str]  # inputs that the file has and nobody asked for
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that it has for each point."""
+        every = {"points": self.points, "parts": self.parts, "values": self.values}
+        return {name: array for name, array in every.items() if array is not None}
 
 
 def clean(content: Content, parts: Parts, options: FileOptions, identify: bool = False) -> Cloud:
@@ -44,12 +54,14 @@ def clean(content: Content, parts: Parts, options: FileOptions, identify: bool =
     points, labels = turned(content.points * stretch, options.up), parts.labels
     dropped: Counter[str] = Counter()
     if content.faces is not None and len(content.faces):
-        surface = Surface(points, content.faces)
-        points, faces, vertices = surface.sample(options.pool)
-        labels = None if labels is None else labels[faces if parts.per_face else vertices]
+        surface = Surface(points, content.faces, bool(options.aligned))
+        sample = surface.sample(options.pool)
+        points, values = sample.points, _surface_values(content, options, surface, sample)
+        labels = None if labels is None else labels[sample.faces] if parts.per_face else sample.nearest(labels)
         kept = np.arange(len(points))  # these have a canonical order already, which rounding upsets less
     else:
         surface, kept = None, _distinct(points, usable_points(content, dropped), dropped)
+        values = _cloud_values(content, options)
     columns = np.ascontiguousarray(points.T).take(kept, axis=1)  # NumPy is far faster along long rows
     stray = _strays(columns)
     if labels is not None:
@@ -60,17 +72,24 @@ def clean(content: Content, parts: Parts, options: FileOptions, identify: bool =
     if not surface and not content.in_degrees:
         _check_units(turned_back(columns[:, :: 1 + len(kept) // 256].T, options.up))
 
+    if not surface and not options.aligned:
+        outward = outward_order(columns)
+        columns, kept = columns.take(outward, axis=1), kept[outward]
+
     center = columns.mean(1)
     frame = Frame(stretch, options.up, center, _radius(columns, center))
     order = even_order(len(kept), options.pool if labels is None else len(kept))
     return Cloud(
         ((columns.take(order, axis=1).T - center) / frame.radius).astype(np.float32),
         None if labels is None else labels[kept[order]],
+        _joined(values, kept[order]),
         frame,
+        _metres(frame, content, options),
         _identity(columns, surface, options.up) if identify else None,
         dict(+dropped),
-        _facts(content, parts),
+        _facts(content, parts, options),
         parts.choices,
+        unused_inputs(content, options),
     )
 
 
@@ -87,7 +106,41 @@ def as_published(content: Content, parts: Parts, options: FileOptions, identify:
     order = slice(options.pool) if parts.labels is None else even_order(len(points), len(points))
     labels = None if parts.labels is None else parts.labels[order]
     identity = _identity(columns, None, "y") if identify else None
-    return Cloud(frame.to_cloud(points[order]), labels, frame, identity, {}, [], [])
+    values, metres = _joined(_cloud_values(content, options), order), _metres(frame, content, options)
+    return Cloud(frame.to_cloud(points[order]), labels, values, frame, metres, identity, {}, [], [], [])
+
+
+def _cloud_values(content: Content, options: FileOptions) -> list[np.ndarray]:
+    found = []
+    for name in options.inputs:
+        if (values := point_values(name, content.columns, len(content.points))) is None:
+            raise lacking(name, content)
+        found.append(turned(values, options.up) if name == "normals" else values)
+    return found
+
+
+def _surface_values(content: Content, options: FileOptions, surface: Surface, sample: Sample) -> list[np.ndarray]:
+    found = []
+    for name in options.inputs:
+        if name == "normals":
+            found.append(surface.normals(sample))
+        elif (values := point_values(name, content.columns, len(content.points))) is not None:
+            found.append(sample.blended(values))
+        elif (values := point_values(name, content.face_columns, len(surface.faces))) is not None:
+            found.append(values[sample.faces])
+        else:
+            raise lacking(name, content)
+    return found
+
+
+def _joined(values: list[np.ndarray], rows: np.ndarray | slice) -> np.ndarray | None:
+    return np.concatenate([own[rows] for own in values], 1).astype(np.float32) if values else None
+
+
+def _metres(frame: Frame, content: Content, options: FileOptions) -> float:
+    """What a format states wins over what is said of all files. Without --units, size plays no part."""
+    stated = 1.0 if content.in_degrees else content.metres
+    return frame.radius * (stated or METRES[options.units]) if options.units else math.nan
 
 
 def _identity(columns: np.ndarray, surface: Surface | None, up: str | None) -> Identity:
@@ -148,9 +201,10 @@ def _check_units(points: np.ndarray) -> None:
         )
 
 
-def _facts(content: Content, parts: Parts) -> list[str]:
+def _facts(content: Content, parts: Parts, options: FileOptions) -> list[str]:
     facts = [f"points from {content.source}"] if content.source else []
     facts += ["degrees turned into metres"] if content.in_degrees else []
+    facts += ["units that the file states"] if content.metres and options.units else []
     return facts + ([] if parts.labels is None else [f"part labels from {parts.column}"])
 
 

@@ -27,6 +27,7 @@ class Content:
     invalid: dict[str, np.ndarray] = field(default_factory=dict)  # points that the format itself rules out, by reason
     in_degrees: bool = False  # x and y are longitude and latitude
     height_scale: float = 1.0  # gives z the unit of x and y, or metres if those are degrees
+    metres: float | None = None  # the unit, if the format states it
     source: str = ""  # which columns are the points, where the file does not say
 
 

@@ -4,11 +4,13 @@ trimesh reads the formats that hold only triangles. It cuts other polygons into 
 ones, and misplaces OBJ's relative indices, so the two formats of plain rows are taken apart here.
 """
 
+import dataclasses
 import io
 import json
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,37 +38,43 @@ def _without_comments(path: Path) -> str:
     return re.sub(r"#.*", "", as_text(path.read_bytes()))
 
 
-def _first_three(lines: list[str]) -> np.ndarray:
+def _vertices(lines: list[str], has_normals: bool = False) -> Content:
+    """x, y and z, and a colour if every line goes on with one."""
     rows = Rows(lines)
-    return np.stack([rows.column() for _ in "xyz"], 1)
+    points = np.stack([rows.column() for _ in "xyz"], 1)
+    names = ["nx", "ny", "nz"] * has_normals + ["red", "green", "blue"]
+    names = names[: min(len(names), rows.remaining.min(initial=6)) // 3 * 3]
+    return Content(points, {name: rows.column() for name in names})
 
 
 def read_off(path: Path, options: FileOptions) -> Content:
     text = _without_comments(path)
-    header = re.search(r"OFF\s*(\d+)\s+(\d+)(?:[ \t]+\d+)?", text)
+    header = re.search(r"(N?)OFF\s*(\d+)\s+(\d+)(?:[ \t]+\d+)?", text)
     if not header:
         raise P2VError("lacks the OFF header")
-    vertices, faces = int(header[1]), int(header[2])
+    vertices, faces = int(header[2]), int(header[3])
     check_limit(vertices)
     lines = [line for line in text[header.end() :].split("\n") if line.strip()]
     if len(lines) < vertices + faces:
         raise P2VError(CUT_SHORT)
-    points, rows = _first_three(lines[:vertices]), Rows(lines[vertices : vertices + faces])
+    content, rows = _vertices(lines[:vertices], bool(header[1])), Rows(lines[vertices : vertices + faces])
     sizes = rows.column().astype(np.int64)
-    return Content(points, faces=triangulate(points, rows.lists(sizes), sizes)[0] if faces else None)
+    content.faces = triangulate(content.points, rows.lists(sizes), sizes)[0] if faces else None
+    return content
 
 
 def read_obj(path: Path, options: FileOptions) -> Content:
     statements = re.findall(r"^[ \t]*([vf])[ \t]+(\S.*)", _without_comments(path).replace("\\\n", " "), re.MULTILINE)
     is_vertex = np.array([kind == "v" for kind, _ in statements], bool)
-    points = _first_three([line for kind, line in statements if kind == "v"])
+    content = _vertices([line for kind, line in statements if kind == "v"])
     if is_vertex.all():
-        return Content(points)
+        return content
     rows = Rows(re.sub(r"/\S*", "", "\n".join(line for kind, line in statements if kind == "f")).split("\n"))
     sizes = rows.remaining
     corners, vertices_so_far = rows.lists(sizes), is_vertex.cumsum()[~is_vertex].repeat(sizes)
     corners = np.where(corners < 0, vertices_so_far + corners, corners - 1)
-    return Content(points, faces=triangulate(points, corners, sizes)[0])
+    content.faces = triangulate(content.points, corners, sizes)[0]
+    return content
 
 
 def read_stl(path: Path, options: FileOptions) -> Content:
@@ -86,19 +94,31 @@ def read_glb(path: Path, options: FileOptions) -> Content:
     for extension in used:
         if feature := _GLB_EXTENSIONS.get(extension.partition("_")[2]):
             raise P2VError(f"uses {feature} ({extension}), which p2v does not read; export it without")
-    return _scene(content, "glb")
+    return dataclasses.replace(_scene(content, "glb"), metres=1.0)
 
 
 def _scene(content: bytes, kind: str) -> Content:
     """Every body, placed by its node's transform."""
     trimesh = require("trimesh", "formats", f"Reading .{kind} files")
     scene = trimesh.load_scene(io.BytesIO(content), kind, process=False, skip_materials=True)
-    bodies = []
-    for node in scene.graph.nodes_geometry:
-        transform, name = scene.graph[node]
-        body = scene.geometry[name]
-        bodies.append((trimesh.transform_points(body.vertices, transform), getattr(body, "faces", ())))
-    if meshes := [body for body in bodies if len(body[1])]:
-        points, faces = trimesh.util.append_faces(*zip(*meshes))
-        return Content(points, faces=faces)
-    return Content(np.concatenate([points for points, _ in bodies] or [np.zeros((0, 3))]))
+    nodes = (scene.graph[node] for node in scene.graph.nodes_geometry)
+    bodies = [(scene.geometry[name], transform) for transform, name in nodes]
+    meshes = [(body, transform) for body, transform in bodies if len(getattr(body, "faces", ()))]
+    points = [trimesh.transform_points(body.vertices, transform) for body, transform in meshes or bodies]
+    if meshes:
+        # A mirroring node turns its faces inside out.
+        faces = [body.faces[:, :: -1 if np.linalg.det(transform) < 0 else 1] for body, transform in meshes]
+        vertices, triangles = trimesh.util.append_faces(points, faces)
+        found = Content(vertices, faces=triangles)
+    else:
+        found = Content(np.concatenate(points or [np.zeros((0, 3))]))
+    colours = [own for body, _ in meshes or bodies if (own := _vertex_colours(body.visual)) is not None]
+    if colours and len(colours) == len(points):
+        found.columns = {"colour": np.concatenate(colours)}
+    return found
+
+
+def _vertex_colours(visual: Any) -> np.ndarray | None:
+    """A body with a material keeps them among its attributes."""
+    colours = visual.vertex_colors if visual.kind == "vertex" else getattr(visual, "vertex_attributes", {}).get("color")
+    return None if colours is None or not len(colours) else np.asarray(colours)[:, :3]

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 SHUFFLE_STEP, SHUFFLE_MODULUS = 2654435761, 2**32  # the golden ratio
+TIE_STEPS = 2**30  # distances closer than one of these differ only by rounding
 
 
 def sorted_order(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,3 +34,10 @@ def even_order(count: int, wanted: int) -> np.ndarray:
 def fixed_draws(rows: int, count: int) -> np.ndarray:
     """Uniform numbers that are the same every time."""
     return np.random.default_rng(0).random((rows, count))
+
+
+def outward_order(columns: np.ndarray) -> np.ndarray:
+    """By distance from the centroid, which turning does not change either. Ties keep the order that they have."""
+    x, y, z = np.square(columns - columns.mean(1, keepdims=True))
+    distances = x + y + z
+    return np.argsort(np.floor(distances * (TIE_STEPS / distances.max()) + 0.318), kind="stable")

@@ -79,6 +79,8 @@ def _text_elements(plyfile: ModuleType, header: str, counts: dict[str, int], bod
                 values: Any = rows.column()
                 if isinstance(entry, plyfile.PlyListProperty):
                     values = rows.lists(sizes := values.astype(np.int64)), sizes
+                elif entry.dtype()[1:] in ("u1", "u2"):  # the type tells the range of a colour
+                    values = values.astype(entry.dtype())
                 elements[element.name][entry.name] = values
     return elements
 

@@ -19,6 +19,7 @@ logging.getLogger("laspy").setLevel(logging.CRITICAL)
 LAS_NOISE_CLASSES = (7, 18)
 LAS_CHUNK = 1 << 20  # points; memory then follows what a file holds, not what it claims
 _GEOGRAPHIC_MODEL = (1024, 2)  # the GeoTIFF key and value
+_PROJECTION, _LINEAR_UNITS, _VERTICAL_UNITS = 3072, 3076, 4099
 
 
 def read_pcd(path: Path, options: FileOptions) -> Content:
@@ -73,33 +74,36 @@ def read_las(path: Path, options: FileOptions) -> Content:
     scan = laspy.ScaleAwarePointRecord(np.concatenate(chunks), header.point_format, header.scales, header.offsets)
     columns: dict[str, Any] = {name: np.asarray(scan[name]) for name in header.point_format.extra_dimension_names}
     for name in header.point_format.standard_dimension_names:
-        if plain_name(name) == plain_name(options.labels or ""):
+        asked = plain_name(name) in map(plain_name, (options.labels or "", *options.inputs))
+        if asked or name in ("intensity", "red", "green", "blue"):
             columns[name] = np.asarray(scan[name])
     columns.setdefault("classification", None)  # every LAS file has it, so it is the label only on request
     invalid = {"withheld": np.asarray(scan.withheld, bool), "noise": np.isin(scan.classification, LAS_NOISE_CLASSES)}
-    in_degrees, height_scale = _coordinate_system(header)
+    in_degrees, across, upward = _coordinate_system(header)
+    height_scale = upward / across if across and upward else 1.0
     points = np.stack([scan.x, scan.y, scan.z], 1)
-    return Content(points, columns, invalid=invalid, in_degrees=in_degrees, height_scale=height_scale)
+    return Content(points, columns, invalid=invalid, in_degrees=in_degrees, height_scale=height_scale, metres=across)
 
 
-def _coordinate_system(header: Any) -> tuple[bool, float]:
-    """Whether x and y are degrees, and the factor that gives heights their unit (metres, for degrees)."""
+def _coordinate_system(header: Any) -> tuple[bool, float | None, float | None]:
+    """Whether x and y are degrees, and the metres in a unit of x and of z, where stated. Degrees become metres."""
     records = [*header.vlrs, *(header.evlrs or [])]
     if described := next((record.string for record in records if getattr(record, "string", "")), None):
-        return _from_wkt(described)
+        return _from_description(described)
     keys = {key.id: key.value_offset for record in records for key in getattr(record, "geo_keys", [])}
     metres = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937}  # by EPSG unit
-    in_degrees = _GEOGRAPHIC_MODEL in keys.items()
-    across, upward = 1.0 if in_degrees else metres.get(keys.get(3076, 0)), metres.get(keys.get(4099, 0))
-    return in_degrees, upward / across if across and upward else 1.0
+    across, upward = (metres.get(keys.get(key, 0)) for key in (_LINEAR_UNITS, _VERTICAL_UNITS))
+    if _GEOGRAPHIC_MODEL in keys.items():
+        return True, 1.0, upward
+    return False, across or (_from_description(f"EPSG:{keys[_PROJECTION]}")[1] if _PROJECTION in keys else None), upward
 
 
 @functools.lru_cache(16)
-def _from_wkt(described: str) -> tuple[bool, float]:
+def _from_description(described: str) -> tuple[bool, float | None, float | None]:
     pyproj = require("pyproj", "formats", "Reading a LAS file's coordinate system")
     try:
-        system = pyproj.CRS.from_wkt(described)
+        system = pyproj.CRS(described)
     except pyproj.exceptions.CRSError:
-        return False, 1.0  # cleaning still notices degrees
-    metres = [axis.unit_conversion_factor for axis in system.axis_info]
-    return system.is_geographic, metres[2] / (1 if system.is_geographic else metres[0]) if metres[2:] else 1.0
+        return False, None, None  # cleaning still notices degrees
+    across, _, upward = [*(axis.unit_conversion_factor for axis in system.axis_info), None, None][:3]
+    return system.is_geographic, 1.0 if system.is_geographic else across, upward

@@ -10,6 +10,7 @@ import numpy as np
 
 LENGTH = 32
 TOLERANCE = 0.004  # root mean square. Two tessellations of a CAD part lie closer, two scans of one object farther
+REACH = TOLERANCE * LENGTH**0.5  # the same, as a distance
 MAX_POINTS = 1 << 20
 PIECE = 1 << 12
 _SOFTENING = np.eye(3, dtype=np.float32) / 100  # so that a flat shape has a short axis of some length
@@ -59,17 +60,17 @@ def copies_among(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
     found = np.full(len(queries), -1)
     if not len(queries) or not len(known):
         return found
-    queries, known, reach = queries.astype(np.float64), known.astype(np.float64), TOLERANCE * LENGTH**0.5
+    queries, known = queries.astype(np.float64), known.astype(np.float64)
     # Copies are as close along any one direction, so sorting along the widest leaves few to compare.
     direction = np.linalg.eigh(np.cov(np.concatenate([queries, known]).T))[1][:, -1]
     order = np.argsort(known @ direction, kind="stable")
     known, places = known[order], known[order] @ direction
     for rows in np.array_split(np.argsort(queries @ direction), -(-len(queries) // 256)):
         block, along = queries[rows], queries[rows] @ direction
-        start, end = np.searchsorted(places, [along.min() - reach, along.max() + reach])
+        start, end = np.searchsorted(places, [along.min() - REACH, along.max() + REACH])
         if start < end:
             near = known[start:end]
-            close = np.square(block).sum(1)[:, None] + np.square(near).sum(1) - 2 * block @ near.T <= reach**2
+            close = np.square(block).sum(1)[:, None] + np.square(near).sum(1) - 2 * block @ near.T <= REACH**2
             found[rows] = np.where(close.any(1), order[start + close.argmax(1)], -1)
     return found
 

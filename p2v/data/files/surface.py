@@ -1,42 +1,65 @@
 """Points on a mesh, spread by area. The order of its vertices and faces is immaterial."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from p2v.data.files.ordering import fixed_draws, sorted_order
+from p2v.data.files.ordering import fixed_draws, outward_order, sorted_order
 from p2v.data.files.polygons import LACKS_VERTICES
 from p2v.errors import P2VError
 
 QUADRATURE_POINTS = 1 << 14
 
 
+class Sample(NamedTuple):
+    points: np.ndarray
+    faces: np.ndarray  # the row of each point's face in the file
+    corners: np.ndarray  # (N, 3) vertices,
+    weights: np.ndarray  # and their shares in the point
+
+    def nearest(self, per_vertex: np.ndarray) -> np.ndarray:
+        return per_vertex[self.corners[np.arange(len(self.corners)), self.weights.argmax(1)]]
+
+    def blended(self, per_vertex: np.ndarray) -> np.ndarray:
+        return (per_vertex[self.corners] * self.weights[..., None]).sum(1)
+
+
 class Surface:
-    def __init__(self, vertices: np.ndarray, faces: np.ndarray) -> None:
+    def __init__(self, vertices: np.ndarray, faces: np.ndarray, aligned: bool) -> None:
         if faces.ndim != 2 or faces.shape[1] != 3 or faces.dtype.kind not in "iu":
             raise P2VError(f"has faces of shape {faces.shape}; save them as whole numbers of shape (faces, 3)")
         if faces.min() < 0 or faces.max() >= len(vertices):
             raise P2VError(LACKS_VERTICES)
         order, is_new = sorted_order(vertices.T)
         ranks = np.empty(len(order), np.int64)
-        ranks[order] = np.cumsum(is_new) - 1
+        ranks[order], distinct = np.cumsum(is_new) - 1, order[is_new]
+        if not aligned and len(distinct) > 1:
+            outward = outward_order(np.nan_to_num(vertices[distinct].T, posinf=0, neginf=0))
+            ranks, distinct = np.argsort(outward)[ranks], distinct[outward]
         ranked = np.sort(ranks[faces], axis=1)
         face_order, is_new_face = sorted_order(ranked.T)
         rows = face_order[is_new_face]
-        a, b, c = (vertices[corner] for corner in order[is_new][ranked[rows]].T)
+        a, b, c = (vertices[corner] for corner in distinct[ranked[rows]].T)
         with np.errstate(all="ignore"):
             areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
         if not areas.sum() > 0:
             raise P2VError("is a mesh with no area")
         self.rows, self.areas = rows[areas > 0], areas[areas > 0]  # each distinct face's row in the file
-        self.vertices, self.corners = vertices, order[is_new][ranked[self.rows]]
+        self.vertices, self.faces, self.corners = vertices, faces, distinct[ranked[self.rows]]
         self.face_centers = (a + b + c)[areas > 0] / 3
 
-    def sample(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Points, and the face and the nearest vertex of each."""
+    def sample(self, count: int) -> Sample:
         along, u, v = fixed_draws(3, count)
         totals = self.areas.cumsum()
         faces = np.searchsorted(totals, (np.arange(count) + along) / count * totals[-1])
         points, weights = self._within(faces, u, v)
-        return points, self.rows[faces], self.corners[faces, weights.argmax(1)]
+        return Sample(points, self.rows[faces], self.corners[faces], weights)
+
+    def normals(self, sample: Sample) -> np.ndarray:
+        """Of the sampled faces, by the order in which the file lists their corners."""
+        a, b, c = (self.vertices[corner] for corner in self.faces[sample.faces].T)
+        normals = np.cross(b - a, c - a)
+        return normals / np.linalg.norm(normals, axis=1, keepdims=True)
 
     def quadrature(self) -> tuple[np.ndarray, np.ndarray]:
         """Points (3, N) and weights that give a mean over the surface far more exactly than a sample does."""

@@ -9,16 +9,18 @@ class Tally:
         self.shapes = 0
         self.dropped: Counter[str] = Counter()
         self.facts: Counter[str] = Counter()
+        self.unused: Counter[str] = Counter()
         self.left_out: dict[str, list[str]] = defaultdict(list)
 
     def add_left_out(self, files: Iterable[tuple[str, str]]) -> None:
         for kind, name in files:
             self.left_out[kind].append(name)
 
-    def add_shape(self, dropped: dict[str, int], facts: list[str]) -> None:
+    def add_shape(self, dropped: dict[str, int], facts: list[str], unused: list[str]) -> None:
         self.shapes += 1
         self.dropped.update(dropped)
         self.facts.update(facts)
+        self.unused.update(unused)
 
     def add_clutter(self, name: str) -> None:
         self.left_out["notes and tables"].append(name)
@@ -29,6 +31,9 @@ class Tally:
         left_out = [f"{kind} ({_examples(names)})" for kind, names in self.left_out.items()]
         lists = {"Taken as": facts, "Points dropped": dropped, "Files left out": left_out}
         return [f"{title}: {', '.join(entries)}." for title, entries in lists.items() if entries]
+
+    def unused_by_all(self) -> list[str]:
+        return [name for name, count in self.unused.items() if count == self.shapes]
 
 
 def _examples(names: list[str]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from p2v.data.files.content import COULD_BE_NUMBERED, Content, NoShape, check_first_column, find_axes, stated_names
 from p2v.data.files.options import FileOptions, check_limit
-from p2v.data.files.parts import could_be_labels
+from p2v.data.files.values import is_wanted
 from p2v.errors import P2VError
 
 HEAD_LINES = 200
@@ -30,7 +30,7 @@ class _Dialect:
     start: int  # the first line of data
     decimal_comma: bool
     names: list[str]  # of all columns; without a header, their numbers
-    columns: list[int]  # those to read: x, y, z, then what may be labels, then the row number if there is one
+    columns: list[int]  # those to read: x, y, z, then labels and other inputs, then the row number if there is one
     in_degrees: bool
     named: bool
     numbered: bool
@@ -108,11 +108,11 @@ def _dialect(head: list[str], options: FileOptions) -> _Dialect:
         _check_unnamed(head[:start], delimiter, width)
         (axes, row_number), in_degrees = _unnamed_axes(rows, width), False
         names = [str(number + 1) for number in range(width)]
-    labels = [number for number, name in enumerate(names[:width]) if could_be_labels(name, options)]
-    labels += [width - 1] if options.guess_labels and not named and width - 1 not in axes else []
+    wanted = [number for number, name in enumerate(names[:width]) if is_wanted(name, options)]
+    wanted += [width - 1] if options.guess_labels and not named and width - 1 not in axes else []
     decimal_comma = _has_decimal_commas(rows + readings[DELIMITERS.index(delimiter)], axes, delimiter)
     return _Dialect(
-        delimiter, start, decimal_comma, names, axes + labels + row_number, in_degrees, bool(named), bool(row_number)
+        delimiter, start, decimal_comma, names, axes + wanted + row_number, in_degrees, bool(named), bool(row_number)
     )
 
 
