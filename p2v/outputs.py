@@ -1,5 +1,6 @@
 """Files that a user asks for. None replaces anything but the same command's output for the same input."""
 
+import itertools
 import mmap
 import os
 import uuid
@@ -31,13 +32,17 @@ class Output:
         return output
 
     @property
-    def is_free(self) -> bool:
-        if not os.path.lexists(self.path) or (self.force and self.path.is_file()):
-            return True
-        if not self.path.is_file() or not self.path.stat().st_size:
-            return self.path.is_file()
+    def is_own(self) -> bool:
+        if not os.path.isfile(self.path) or not self.path.stat().st_size:
+            return False
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return content.find(self.stamp.encode()) >= 0
+
+    @property
+    def is_free(self) -> bool:
+        if not os.path.isfile(self.path):
+            return not os.path.lexists(self.path)
+        return self.force or self.is_own or not self.path.stat().st_size
 
     def check(self) -> None:
         if not self.is_free:
@@ -69,10 +74,14 @@ class OutputFolder:
     def output_for(self, name: str) -> Output:
         stem = Path(name).name if name.endswith("]") else Path(name).stem  # a row of a stack keeps its number
         stem = stem.replace("\\", "_").encode()[:MAX_STEM_BYTES].decode(errors="ignore")
-        stamp, number = _stamp(self.command, [self.model, os.path.realpath(name)]), 1
-        while True:
-            output = Output(self.folder / f"{stem}{f'-{number}' * (number > 1)}{self.ending}", stamp, self.force)
-            if os.path.realpath(output.path) not in self.taken and output.is_free:
-                self.taken.add(os.path.realpath(output.path))
-                return output
-            number += 1
+        stamp = _stamp(self.command, [self.model, os.path.realpath(name)])
+
+        def candidates() -> Iterator[Output]:
+            paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}{self.ending}" for n in itertools.count(1))
+            return (Output(path, stamp, self.force) for path in paths if os.path.realpath(path) not in self.taken)
+
+        existing = itertools.takewhile(lambda output: os.path.lexists(output.path), candidates())
+        chosen = next((output for output in existing if output.is_own), None)
+        chosen = chosen or next(output for output in candidates() if output.is_free)
+        self.taken.add(os.path.realpath(chosen.path))
+        return chosen

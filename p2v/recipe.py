@@ -1,5 +1,6 @@
 """Recipes: TOML files of settings, each extending one parent."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,12 @@ class Layer:
     changes: dict[str, Any]
     epochs: int | None = None  # --epochs
     is_recipe: bool = False
+
+    def essence(self) -> tuple[dict[str, Any], int | None]:
+        """What it asks for, without how this machine gets through it, and with its data as a full path."""
+        changes = {key: value for key, value in self.changes.items() if not key.startswith("machine.")}
+        data = {"data.name": os.path.realpath(changes["data.name"])} if "data.name" in changes else {}
+        return changes | data, self.epochs
 
     def applied_to(self, settings: Settings, steps_per_epoch: int | None) -> Settings:
         """A new length scales the schedule that is inherited. Lengths that this layer gives mean what they say."""

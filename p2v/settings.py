@@ -166,6 +166,9 @@ class Settings:
             yield "model.heads", f"must divide model.dim={self.model.dim}"
         if self.data.way and (self.data.way < 2 or not self.data.labels_per_class):
             yield "data.way", "must be at least 2, with data.labels_per_class set"
+        for key in ("data.fraction", "data.holdout") if self.data.way else ("data.fold",):
+            if flat[key] != FIELDS[key].default:
+                yield key, f"would be ignored {'in' if self.data.way else 'outside'} few-shot learning. Leave it out"
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

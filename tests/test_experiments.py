@@ -329,6 +329,13 @@ def test_a_sweep_is_one_line_and_its_runs_are_reported_by_what_differs(shapes):
     assert picture.count('id="axes_') == 2 and "Accuracy (%)" in picture and "loss" in picture
 
 
+def test_a_study_under_other_settings_keeps_both_tables(shapes):
+    Path("mine.toml").write_text(STUDY.replace('"small", "blocks.toml", ', ""))
+    for more in ([], ["--seeds", 2], ["--set", "head.width=8"]):
+        p2v("ablate", "mine.toml", "--data", shapes, *SHORT, *more)
+    assert p2v("report", "mine.toml").stdout.count("Mine") == 2
+
+
 def test_a_study_reports_its_overall_progress(shapes, own_study, monkeypatch):
     monkeypatch.setattr("p2v.cli.display.PLAIN_LINE_SECONDS", 0)
     said = p2v("ablate", "mine.toml", "--data", shapes, *SHORT).stderr.splitlines()

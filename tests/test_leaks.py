@@ -97,3 +97,9 @@ def test_test_shapes_that_were_pre_trained_on_are_mentioned(shapes):
         (run,) = p2v_json("pretrain", "small", "--data", data, *SHORT)["runs"]
         said = p2v("finetune", "small-classification", "--data", shapes, "--checkpoint", run, *SHORT).stderr
         assert ("20 of the 20 scored shapes were pre-trained on" in said) == met == ("pre-trained on" in said)
+
+
+def test_a_segmenter_is_not_scored_on_its_training_shapes_under_another_class(trained, shapes):
+    shutil.copytree(shapes / "train/chair", "mine/bench")
+    shutil.copytree(shapes / "test/sofa", "mine/sofa")
+    assert p2v_json("eval", trained / "segmenter", "--data", "mine")["count"] == 2

@@ -41,8 +41,8 @@ def test_export_never_replaces_a_runs_checkpoint(trained):
 
 @pytest.mark.parametrize(("command", "pattern"), [(["predict"], "predictions/*"), (["plot", "features"], "*.ply")])
 def test_files_of_one_name_from_two_folders_both_keep_their_results(trained, command, pattern):
-    for folder, size in (("monday", 100), ("tuesday", 120), ("monday", 100)):
-        picture = ["--out", f"{folder}.png"] * (command[0] == "plot")
+    for folder, size, force in (("monday", 100, False), ("tuesday", 120, False), ("tuesday", 120, True)):
+        picture = ["--out", f"{folder}.png"] * (command[0] == "plot") + ["--force"] * force
         p2v(*command, trained / "segmenter", save(f"{folder}/scan.npy", cloud(points=size)).parent, *picture)
     assert sorted(len(read_one(path).content.points) for path in Path().glob(pattern)) == [100, 120]
 

@@ -62,7 +62,10 @@ def sizes(store):
         (["valid", "invalid"], ["invalid", "valid"], {"train": 8, "test": 2}),
         (["train/valid", "train/broken", "valid/valid"], ["broken", "valid"], {"train": 10, "test": 5}),
         (["valid/train", "valid/test", "broken/train"], ["broken", "valid"], {"train": 10, "test": 5}),
-        (["test_tube", "train_car"], ["test_tube", "train_car"], {"train": 8, "test": 2}),
+        (["test_tube", "train_car", "bolt"], ["bolt", "test_tube", "train_car"], {"train": 12, "test": 3}),
+        (["a/train_clean", "a/test_noisy", "b/train_clean", "b/test_noisy"], ["a", "b"], {"train": 10, "test": 10}),
+        (["train_synthetic/a", "train_synthetic/b", "test_real/a"], ["a", "b"], {"train": 10, "test": 5}),
+        (["tr/a", "tr/b", "te/a"], ["a", "b"], {"train": 10, "test": 5}),
         (["train/a", "train/b", "test/a", "unlabelled"], ["a", "b"], {"train": 15, "test": 5}),
     ],
 )
@@ -75,6 +78,7 @@ def test_own_layouts(folders, classes, splits):
         f"{folders[0]}/._1.npy",
         "classes.txt",
         "photo.jpg",
+        "docs/about.txt",
     ):
         lookalikes.write(Path("mine", clutter), "some words\n")
     store = open_data("mine")
@@ -315,6 +319,8 @@ def test_a_damaged_store_is_rebuilt_and_a_newer_one_refused():
         ["a/train", "a/later", "b/train", "b/later"],
         ["train", "valid", "invalid"],
         ["train/a", "test/a", "extra"],
+        ["train_clean", "test_noisy"],
+        [f"fold{fold}/{split}/{name}" for fold in (0, 1) for split in ("train", "test") for name in "ab"],
     ],
 )
 def test_a_folder_that_could_be_a_class_or_a_split_stops_the_command(folders):
@@ -322,7 +328,15 @@ def test_a_folder_that_could_be_a_class_or_a_split_stops_the_command(folders):
     assert "Name the splits train, val and test" in refusal("data", "preprocess", "mine")
 
 
-@pytest.mark.parametrize("names", [("parts_train.npz", "parts_test.npz"), ("TrainSet1.npz", "holdout.npz")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("parts_train.npz", "parts_test.npz"),
+        ("TrainSet1.npz", "holdout.npz"),
+        ("parts.npz", "parts_test.npz"),
+        ("train_10k.npz", "test_hard.npz"),
+    ],
+)
 def test_splits_in_the_names_of_files(names):
     Path("mine").mkdir()
     for name, count in zip(names, (9, 4)):
@@ -420,3 +434,34 @@ def test_odd_files_and_names_do_not_stop_the_rest(trained):
     assert sum(Path(answer.get("output", "?")).exists() for answer in answers) == 7
     for path in ("mine/a/pipe.xyz", "mine/a/loop.npy"):
         assert path in refusal("data", "preprocess", path)
+
+
+def test_splits_in_lists_and_in_a_stack():
+    fill(["a", "b"])
+    lookalikes.write("mine/test.txt", "a/0.npy\r\n.\\b\\3 1\r\n")
+    store = open_data("mine")
+    assert [store.names[row] for row in store.splits["test"]] == ["a/0.npy", "b/3.npy"]
+    lookalikes.write("mine/test.txt", "0.npy\n")
+    assert "could be several files" in refusal("data", "preprocess", "mine")
+    np.savez("stack.npz", X=lookalikes.points(9, 50, 3), y=np.arange(9) % 2, split=["Train"] * 6 + ["test"] * 3)
+    assert (sizes(open_data("stack.npz")), open_data("stack.npz").schema.classes) == (
+        {"train": 6, "test": 3},
+        ["0", "1"],
+    )
+
+
+def test_clouds_with_the_names_of_tables_and_links_to_class_folders():
+    for number in range(6):
+        save(f"mine/{'ab'[number % 2]}/scan{number}_labels.txt", cloud(number=number))
+    np.savetxt("mine/train_labels.csv", np.arange(120).reshape(40, 3) ** 2 % 7, delimiter=",")
+    Path("mine/0-current").symlink_to("b")
+    store = open_data("mine")
+    assert (len(store.sizes), store.schema.classes) == (6, ["a", "b"])
+
+
+def test_labels_beside_a_stack_and_arrays_in_groups():
+    save("mine/train_points.npy", lookalikes.points(6, 50, 3))
+    save("mine/train_labels.npy", np.arange(6) % 3)
+    with h5py.File("mine/one.h5", "w") as file:
+        file.update({"scan/points": cloud(), "scan/normals": cloud(), "scan/label": 7})
+    assert open_data("mine").schema.classes == ["0", "1", "2", "7"]

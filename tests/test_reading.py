@@ -111,11 +111,15 @@ def test_dialects_combine(seed):
         ("a.csv", "x,y,z\n" + '700,"1,654",66\n"2,718",286,1\n' * 20, "thousands"),
         ("a.xyz", table(" ", lambda n, f: [f"{8.5 + n * 1e-6}", f"{47 + n % 7 * 1e-5}", f[2]]), "lon,lat,z"),
         ("a.xyz", table(" ", lambda n, f: [str(n * 37 % 101), *f]), "--columns id,x,y,z"),
+        ("a.xyz", table(" ", lambda n, f: [f"{8.5 + n * 5e-5}", f"{47 + n % 7 * 3e-4}", f"{n % 4 / 2}"]), "lon,lat,z"),
         ("a.csv", "id,class,weight\n" + table(","), "--columns"),
         ("a.csv", table(",", lambda n, f: [str(n), *f[:2]]), "numbered list"),
+        ("a.xyz", table(" ", lambda n, f: [str(n % 2), *f]), "--columns id,x,y,z"),
+        ("a.xyz", table(" ", lambda n, f: [f"{1.6e9 + n / 100:.2f}", *f]), "--columns id,x,y,z"),
+        ("a.xyz", "time u v w\n" + table(" ", lambda n, f: ["0.5", *f]), "no columns named x, y and z"),
         ("a.bin", b"\0" * 1600, "--columns x,y,z,intensity"),
         ("a.xyz.gz", gzip.compress(table().encode())[:-30], "cut short"),
-        ("a.xyz", table(" ", lambda n, f: [str(n % 20), *f]), "could be x or a row number"),
+        ("a.xyz", table(" ", lambda n, f: [str(n % 20), *f]), "could be x, or a number"),
         ("a.xyz", table() + "1.5 2.5\n", "line 61"),
         ("a.csv", "x,y,z\nabout 1.5,2.5,3.5\n" + table(","), "line 2"),
         ("a.xyz", table().encode("utf-16"), "UTF-8"),
@@ -191,16 +195,18 @@ def test_an_unnamed_column_is_labels_only_for_a_segmenter_and_only_in_patches(na
     parts, intensity = points[:, 1] > 0.5, random.integers(16, size=500)
     assert read_one(save(name, np.column_stack([points, parts]))).cloud.parts is None
     np.testing.assert_array_equal(labels_of(read_one(name, guess_labels=True)), parts)
-    for columns in ([intensity], [parts * 255] * 3):
+    shaded = (30 + 12 * points[:, 1] + random.normal(size=500)).astype(int)
+    for columns in ([intensity], [shaded], [parts * 255] * 3):
         assert read_one(save(name, np.column_stack([points, *columns])), guess_labels=True).cloud.parts is None
 
 
-@pytest.mark.parametrize("side", ["a.seg", "a.labels", "a_labels.txt", "a.label.npy", "../labels/a.txt"])
+@pytest.mark.parametrize("side", ["a.seg", "a.labels", "a_labels.txt", "a.label.npy", "a.txt", "../labels/a.txt"])
 def test_labels_in_a_file_beside_the_points(side):
     save("points/a.pts", POINTS)
-    save(Path("points", side), np.arange(60) % 3)
+    write = save if side.endswith(".npy") else lambda path, labels: np.savetxt(save(path, labels), labels, "%d")
+    write(Path("points", side), np.arange(60) % 3)
     np.testing.assert_array_equal(labels_of(read_one("points/a.pts")), np.arange(60) % 3)
-    save(Path("points", side), np.arange(59))
+    write(Path("points", side), np.arange(59))
     assert "has 59 rows" in read_one("points/a.pts").problem
 
 

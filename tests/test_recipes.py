@@ -187,10 +187,17 @@ def test_a_classifier_is_not_told_apart_by_a_teacher(shapes):
         (["finetune", "small-classification", "--scratch"], "mask.ratio=0.65"),
         (["finetune", "small-segmentation", "--scratch"], "eval.votes=3"),
         (["ablate", "table1"], "eval.votes=3"),
+        (["finetune", "--task", "modelnet40"], "train.scratch_learning_rate=0.1"),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(words, key):
     assert f"would ignore {key.partition('=')[0]}" in refusal(*words, "--set", key)
+
+
+def test_settings_of_few_shot_learning_go_only_with_it():
+    fewshot = ["fewshot", "--way", 2, "--shot", 1, "--scratch"]
+    assert "would be ignored in few-shot" in refusal(*fewshot, "--set", "data.holdout=0.5")
+    assert "would be ignored outside few-shot" in refusal("pretrain", "small", "--set", "data.fold=3")
 
 
 def test_another_tasks_sections_may_be_inherited_but_not_half_of_one():

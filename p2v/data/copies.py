@@ -17,16 +17,17 @@ class Signed:
 
     signatures: np.ndarray
     labels: np.ndarray
+    has_parts: bool = False  # which a copy gives away under any class
 
     @classmethod
-    def of(cls, signatures: np.ndarray, metres: np.ndarray, labels: np.ndarray) -> "Signed":
+    def of(cls, signatures: np.ndarray, metres: np.ndarray, labels: np.ndarray, has_parts: bool) -> "Signed":
         """Where real size is known, a copy must have the same."""
         if np.isnan(metres).any():
-            return cls(signatures, labels)
-        return cls(np.column_stack([signatures, np.log(metres) * (REACH / SIZE_TOLERANCE)]), labels)
+            return cls(signatures, labels, has_parts)
+        return cls(np.column_stack([signatures, np.log(metres) * (REACH / SIZE_TOLERANCE)]), labels, has_parts)
 
     def __getitem__(self, rows: np.ndarray) -> "Signed":
-        return Signed(self.signatures[rows], self.labels[rows])
+        return Signed(self.signatures[rows], self.labels[rows], self.has_parts)
 
     def _among(self, known: "Signed") -> np.ndarray:
         shared = min(self.signatures.shape[1], known.signatures.shape[1])
@@ -35,6 +36,8 @@ class Signed:
     def contradicted_by(self, known: "Signed") -> np.ndarray:
         """For each shape, the row of the same shape under another class, or -1."""
         found = np.full(len(self.labels), -1)
+        if self.has_parts:
+            return found
         # Any two classes differ in some bit of their number, so this takes a few searches and not one per class.
         bits = int(max(known.labels.max(initial=0), self.labels.max(initial=0))).bit_length()
         for bit, value in itertools.product(range(bits), (0, 1)):

@@ -31,7 +31,7 @@ def join(
 ) -> Joined:
     classes, labels = _classes(shapes, manifest)
     parts, class_parts = _parts(shapes, labels, classes, manifest)
-    names, signed = [shape["name"] for shape in shapes], Signed.of(signatures, metres, labels)
+    names, signed = [shape["name"] for shape in shapes], Signed.of(signatures, metres, labels, bool(parts))
     labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
     splits, drawn = _splits(shapes, signed, labelled)
     incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
@@ -39,6 +39,11 @@ def join(
     as_published = is_benchmark or manifest.entries[0].published
     notes = _separate(names, signed, splits, as_published)
     notes += [] if as_published else _under_two_classes(names, signed, options)
+    given = np.array([shape["split"] in ("val", "test") for shape in shapes])
+    if moved := int(given[splits.get("train", [])].sum()):
+        notes.append(
+            f"{moved:,} shapes of the val or test split have no labels, so they count as unlabelled training data."
+        )
     if "train" in splits and "test" in splits:
         lonely = [classes[label] for label in np.setdiff1d(labels[splits["test"]], [-1, *labels[splits["train"]]])]
         notes += [f"Classes with test shapes but none for training: {', '.join(lonely[:8])}."] if lonely else []

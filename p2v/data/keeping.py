@@ -57,6 +57,13 @@ def build(manifest: Manifest, provenance: Provenance, earlier: Store | None, scr
         )
         raise P2VError(f"No file has a label per point in {column}. {others}.")
 
+    declined = [shape["name"] for shape in shapes if any(map(str.isdecimal, shape["choices"]))]
+    if provenance.effective.get("guess_labels") and with_parts and len(declined) > len(shapes) / 5:
+        raise P2VError(
+            f"The last column looks like part labels in some files, but not in {declined[0]} and others. "
+            "If it is the label, pass --labels with its number."
+        )
+
     target = scratch / "store.h5"
     # Through a Python file, a full disk is an ordinary OSError.
     with replacing(target) as temporary, temporary.open("wb+") as raw, h5py.File(raw, "w") as file:

@@ -41,7 +41,8 @@ class Subset:
 
     @property
     def signed(self) -> Signed:
-        return Signed.of(self.store.signatures[self.rows], self.store.metres[self.rows], self.store.labels[self.rows])
+        store, rows = self.store, self.rows
+        return Signed.of(store.signatures[rows], store.metres[rows], store.labels[rows], bool(store.schema.parts))
 
     def _positions_in(self, classes: list[str]) -> np.ndarray:
         """Each shape's class among other classes, by name; -1 if it has none, or they lack it."""
@@ -76,7 +77,9 @@ class Subset:
                 continue
             labels = np.array(memento["labels"])
             known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f4").reshape(len(labels), -1), labels)
-            found |= Signed(self.signed.signatures, self._positions_in(memento["classes"])).copies_in(known) >= 0
+            found |= (
+                dataclasses.replace(self.signed, labels=self._positions_in(memento["classes"])).copies_in(known) >= 0
+            )
         return found
 
 

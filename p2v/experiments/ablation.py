@@ -1,5 +1,6 @@
 """A study as a plan, and the record of which runs fill which cell of its table."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from p2v.errors import P2VError
 from p2v.experiments.plan import Plan
 from p2v.experiments.stage import Stage
 from p2v.experiments.study import Column, Row, Study
-from p2v.files import write_json
+from p2v.files import digest, read_json, write_json
 from p2v.hardware import Hardware
 from p2v.training.run import defining
 
@@ -42,11 +43,23 @@ class Ablation:
         self, study: Study, root: Path, files: FileOptions, seeds: int | None, released: dict[str, str]
     ) -> None:
         self.study, self.plan, self.released = study, Plan(root, files), released
-        self.path = root / "studies" / f"{study.name}.json"
+        self.request = self._request(files)
+        paths = (root / "studies" / f"{study.name}{f'-{n}' * (n > 1)}.json" for n in itertools.count(1))
+        self.path = next(path for path in paths if not path.exists() or self._is_ours(path))
         self.cells = [
             [list(self._cell(row, column, seeds or study.about.seeds)) for column in study.columns]
             for row in study.rows
         ]
+
+    def _request(self, files: FileOptions) -> str:
+        """What the command line said. Another number of seeds, or an edited study, is still the same table."""
+        recipes = [part.recipe for parts in (self.study.rows, self.study.columns) for part in parts if part.recipe]
+        layers = (layer for own in recipes for layer in own.layers if layer.source == recipe.COMMAND_LINE)
+        said = {digest(layer.essence()) for layer in layers}
+        return digest([sorted(said), files.said(), bool(self.released)])
+
+    def _is_ours(self, path: Path) -> bool:
+        return read_json(path).get("request", self.request) == self.request
 
     def _cell(self, row: Row, column: Column, seeds: int) -> Iterator[Stage]:
         each_seed = self.study.about.pretrain_each_seed
@@ -68,7 +81,7 @@ class Ablation:
         distributed.from_first(self._save)
 
     def _save(self) -> None:
-        study = self.study
+        study, title = self.study, self.study.about.title or self.study.name
         metrics = [column.about.metric for column in study.columns]
 
         def figures(row: Any) -> list[dict[str, float]]:
@@ -87,7 +100,7 @@ class Ablation:
         columns = [{"title": column.about.title, "metric": column.about.metric} for column in study.columns]
         quoted = [{"label": row.label, "paper": figures(row)} for row in study.quoted]
         write_json(
-            self.path, {"title": study.about.title or study.name, "columns": columns, "rows": rows, "quoted": quoted}
+            self.path, {"title": title, "request": self.request, "columns": columns, "rows": rows, "quoted": quoted}
         )
 
     def _cell_record(self, cell: list[Stage]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Results as tables. The paper's figures appear only beside results that are comparable with them."""
 
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -164,7 +165,7 @@ def find_studies(name: str) -> list[Path]:
     if name.lower().endswith(".toml") or (not Path(name).exists() and "/" in name):
         name = recipe.name_of(Path(name.removesuffix(".toml") + ".toml").resolve())
     records = sorted(RUNS.glob("studies/*.json"))
-    exact = [path for path in records if path.stem == name]
+    exact = [path for path in records if re.fullmatch(rf"{re.escape(name)}(-\d+)?", path.stem)]
     return exact or ([] if runs_under(Path(name)) else [path for path in records if path.stem.startswith(f"{name}-")])
 
 

@@ -74,6 +74,8 @@ def _repeated(chosen: Recipe, start: str | None, scratch: bool, repeats: dict[st
         )
     if start and scratch:
         raise P2VError("Pass either --checkpoint or --scratch, not both.")
+    if not scratch and "train.scratch_learning_rate" in asked.changes:
+        raise P2VError("A run from a checkpoint would ignore train.scratch_learning_rate. Set train.learning_rate.")
     plan, settings = Plan(RUNS, asked.files), chosen.settings()
     start = None if scratch else start or default_start()
     name = finetuning_name(chosen.name, settings) + "-scratch" * scratch

@@ -1,6 +1,5 @@
 """A training as it was asked for, before any data is opened."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,18 +35,14 @@ class Stage:
         return next((name for name in reversed(names) if name in catalog.entries()), "")
 
     def _asked(self) -> list[tuple[dict[str, Any], int | None]]:
-        """All that was said outside the recipe's files, but for how this machine gets through it."""
-        layers = [layer for layer in self.recipe.layers if not layer.is_recipe]
-        kept = [{k: v for k, v in layer.changes.items() if not k.startswith("machine.")} for layer in layers]
-        return [(changes, layer.epochs) for changes, layer in zip(kept, layers)]
+        """All that was said outside the recipe's files."""
+        return [layer.essence() for layer in self.recipe.layers if not layer.is_recipe]
 
     @property
     def request(self) -> str:
         """Equal whenever the command is repeated, even if the recipe or the data has changed since."""
         start = self.start.request if isinstance(self.start, Stage) else self.start
-        data = self.data if self.data in catalog.entries() else os.path.realpath(self.data)
-        asked = [({k: v for k, v in changes.items() if k != "data.name"}, epochs) for changes, epochs in self._asked()]
-        return digest([self.name, data, asked, self.files.said(), start])
+        return digest([self.name, self._asked(), self.files.said(), start])
 
     def stopped_run(self, root: Path) -> Run | None:
         """The unfinished run that this very request began."""

@@ -10,13 +10,23 @@ from typing import Any
 import h5py
 import numpy as np
 
-from p2v.data.files.content import Content, NoShape, check_first_column, find_axes, from_columns, stated_names
+from p2v.data.files.content import (
+    Content,
+    NoShape,
+    are_coordinates,
+    check_first_column,
+    find_axes,
+    from_columns,
+    stated_names,
+)
 from p2v.data.files.options import MAX_POINTS, MIN_POINTS, FileOptions, check_limit
+from p2v.data.files.split_names import split_and_rest
 from p2v.data.files.values import is_wanted
 from p2v.errors import P2VError
 
 SUFFIXES = (".npy", ".npz", ".h5", ".hdf5")
-POINT_NAMES = ("points", "xyz", "data", "pos", "vertices", "coords", "coord", "pointcloud", "pc")
+POINT_NAMES = ("points", "xyz", "pos", "vertices", "coords", "coord", "pointcloud", "pc", "data")
+CLASS_NAMES = ("label", "labels", "class", "classes", "y", "target", "targets")
 MAX_EXPANSION = 200  # of a compressed file, once past FREE_BYTES
 FREE_BYTES = 1 << 26
 
@@ -28,9 +38,10 @@ def _opened(path: Path) -> Iterator[Arrays]:
     if path.suffix.lower() in (".h5", ".hdf5"):
         with h5py.File(path, locking=False) as file:
             arrays: dict[str, Any] = {}
-            file.visititems(lambda name, item: arrays.update({name: item}) if getattr(item, "shape", None) else None)
+            file.visititems(lambda name, item: arrays.update({name: item}) if _has_shape(item) else None)
             _check_expansion(path, sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values()))
-            yield _flattened(arrays)
+            leaves = {name.rpartition("/")[2]: array for name, array in arrays.items()}
+            yield _flattened(leaves if len(leaves) == len(arrays) else arrays)  # groups matter only if names repeat
     elif path.suffix.lower() == ".npz":
         with zipfile.ZipFile(path) as archive:
             _check_expansion(path, size := sum(member.file_size for member in archive.infolist()))
@@ -40,6 +51,10 @@ def _opened(path: Path) -> Iterator[Arrays]:
             yield _flattened({name: archive[name] for name in archive if not _is_pickled(archive, name)})
     else:
         yield _flattened({"points": np.load(path, mmap_mode="r" if path.stat().st_size > 1 << 22 else None)})
+
+
+def _has_shape(item: Any) -> bool:
+    return getattr(item, "shape", None) is not None
 
 
 def _check_expansion(path: Path, size: int) -> None:
@@ -121,18 +136,28 @@ def _is_stack(array: Any, arrays: Arrays) -> bool:
 
 
 def _classes(arrays: Arrays, count: int) -> Any:
-    return next((arrays[name] for name in ("label", "labels") if name in arrays and arrays[name].size == count), None)
+    return _per_shape(arrays, CLASS_NAMES, count)
+
+
+def _per_shape(arrays: Arrays, names: tuple[str, ...], count: int) -> Any:
+    fitting = {name.lower(): array for name, array in arrays.items() if array.size == count}
+    return next((fitting[name] for name in names if name in fitting), None)
+
+
+def _values(array: Any, rows: slice) -> list[Any]:
+    values = np.ravel(array)[rows].tolist()
+    return [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
 
 
 def read_arrays(
     path: Path, options: FileOptions, rows: slice, beside: Arrays
-) -> Iterator[tuple[int | None, Content, Any]]:
-    """Each cloud's row in the stack, its content, and its class if the file has one."""
+) -> Iterator[tuple[int | None, Content, Any, str | None]]:
+    """Each cloud's row in the stack, its content, and its class and split if the file has them."""
     with _opened(path) as arrays:
         name = _points_name(arrays)
         if name is None:
             check_limit(max(array.size for array in arrays.values()))
-            yield None, from_columns({key: np.asarray(array) for key, array in arrays.items()}), None
+            yield None, from_columns({key: np.asarray(array) for key, array in arrays.items()}), None, None
             return
         points = arrays[name]
         others = {key: array for key, array in arrays.items() if key != name and array.ndim}
@@ -140,20 +165,30 @@ def read_arrays(
             check_limit(points.size // min(points.shape[-2:], default=1) if points.size else 0)
             table = np.asarray(points).reshape(-1, points.shape[2]) if points.ndim == 3 else np.asarray(points)
             content = from_table(table, options, _wanted(others, options, slice(None)))
-            if "faces" in others:
-                content.faces = np.asarray(others["faces"])
-            yield None, content, None
+            if (faces := others.get("faces", others.get("triangles"))) is not None:
+                content.faces = np.asarray(faces)
+            label = _classes(arrays, 1)
+            yield None, content, None if label is None else _values(label, slice(None))[0], None
             return
         check_limit(max(points.shape[1:]))
         others |= beside
         classes = _classes(others, len(points))
-        labels = None if classes is None else np.ravel(classes)[rows].tolist()
+        labels = None if classes is None else _values(classes, rows)
+        splits = _splits(_per_shape(others, ("split", "splits", "subset"), len(points)), rows)
         per_point = {key: array for key, array in others.items() if array is not classes and len(array) == len(points)}
         columns = _wanted(per_point, options, rows)
         for number, table in enumerate(points[rows]):
             own = {key: None if values is None else values[number] for key, values in columns.items()}
             row = (rows.start or 0) + number if len(points) > 1 else None
-            yield row, from_table(table, options, own), labels and labels[number]
+            yield row, from_table(table, options, own), labels and labels[number], splits[number] if splits else None
+
+
+def _splits(array: Any, rows: slice) -> list[str | None]:
+    words = [] if array is None else _values(array, rows)
+    known = {word: split_and_rest(str(word))[0] for word in set(words)}
+    for word in (word for word, split in known.items() if split is None):
+        raise P2VError(f"has the split {word}; call each train, val or test")
+    return [known[word] for word in words]
 
 
 def _wanted(arrays: Arrays, options: FileOptions, rows: slice) -> dict[str, Any]:
@@ -172,7 +207,8 @@ def from_table(table: np.ndarray, options: FileOptions, more: Arrays | None = No
         return from_columns({**dict(zip(stated_names(options.columns, table.shape[1]), table.T)), **(more or {})})
     if table.shape[1] >= MIN_POINTS:
         raise NoShape(f"has shape {table.shape}, like an image or a table of features; if not, pass --columns x,y,z")
-    check_first_column(table[:200])
+    if are_coordinates(table[:200, 1:4]):
+        check_first_column(table[:, 0])
     unnamed = {str(number + 1): table[:, number] for number in range(3, table.shape[1])}
     return Content(table[:, :3], {**(more or {}), **unnamed}, source="columns 1-3" if unnamed else "")
 

@@ -194,7 +194,8 @@ def _check_units(points: np.ndarray) -> None:
     if abs(points[0, 0]) > 360 or abs(points[0, 1]) > 180:
         return
     x, y, z = points.max(0) - points.min(0)
-    if min(x, y) > 0 and max(x, y) < min(z, np.abs(points[0, :2]).max()) / 1000:
+    slenderness = 100 if max(x, y) < 0.02 else 1000  # a pole may be 100 times as high as wide, but hardly 2 cm wide
+    if min(x, y) > 0 and max(x, y) < min(z, np.abs(points[0, :2]).max()) / slenderness:
         raise P2VError(
             "seems to hold longitude and latitude beside a height; project it to metres, or for a table "
             "say which is which, as in --columns lon,lat,z"

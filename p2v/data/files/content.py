@@ -10,7 +10,9 @@ import numpy as np
 from p2v.errors import P2VError
 
 CUT_SHORT = "is cut short; copy it again"
-COULD_BE_NUMBERED = "has a first column that could be x or a row number; say which, as in --columns id,x,y,z"
+COULD_BE_NUMBERED = (
+    "has a first column that could be x, or a number, label or time; say which, as in --columns id,x,y,z"
+)
 
 
 class NoShape(P2VError):
@@ -37,7 +39,7 @@ def plain_name(name: str) -> str:
 
 
 _METRIC = [
-    re.compile(rf"(pos|position|point|coord)?{axis}(coord|coordinate|pos|m|mm|cm)?|points{number}|{names}")
+    re.compile(rf"(p|pos|position|point|coord)?{axis}(coord|coordinate|pos|m|mm|cm)?|points{number}|{names}")
     for number, (axis, names) in enumerate(
         [("x", "easting"), ("y", "northing"), ("z", "elevation|height|alt|altitude")]
     )
@@ -79,11 +81,14 @@ def stated_names(columns: str, width: int) -> list[str]:
     return names
 
 
-def check_first_column(first_rows: np.ndarray) -> None:
-    """Whole numbers before three columns of fractions are more likely to be identifiers than x."""
-    if first_rows.shape[1] < 4 or len(np.unique(first_rows[:, 0])) < len(first_rows):
-        return
+def are_coordinates(columns: np.ndarray) -> bool:
+    """Whether these are three columns that all have fractions."""
     with np.errstate(invalid="ignore"):
-        has_fractions = (first_rows[:, :4] % 1 > 0).any(0)
-    if has_fractions.tolist() == [False, True, True, True] and np.isfinite(first_rows[:, 0]).all():
-        raise P2VError(COULD_BE_NUMBERED)
+        return columns.shape[1] == 3 and bool((columns % 1 > 0).any(0).all())
+
+
+def check_first_column(column: np.ndarray) -> None:
+    """For a column before three that could be the point. Whole numbers or times there are hardly x."""
+    with np.errstate(invalid="ignore"):
+        if not (column % 1 > 0).any() or np.nanmin(column) > 1e8:
+            raise P2VError(COULD_BE_NUMBERED)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from p2v.data.files.archives import is_hidden
 from p2v.data.files.manifest import Entry, Manifest
 from p2v.data.files.options import FileOptions
 from p2v.data.files.reading import SUFFIXES, format_of
+from p2v.data.files.text import is_no_cloud
 from p2v.data.home import data_home
 from p2v.errors import P2VError
 from p2v.outputs import STAMP
@@ -23,18 +25,18 @@ NamesIn = Callable[[Path], set[str]]  # what a folder holds
 LABEL_SUFFIXES = (".seg", ".label", ".labels")
 POINTCEPT = "coord.npy"  # a shape as a folder, with a file per column
 _TEXT = (".txt", ".csv", ".tsv")
-_PAPERWORK = re.compile(
-    r"read[ _-]?me.*|licen[cs]e|copying|change(log|s)|notes?|requirements|"
-    r"(.*[_. -])?(labels?|classes|targets|annotations|metadata|manifest|splits?|predictions)",
-    re.IGNORECASE,
-)
+_TABLE_WORDS = "labels?|classes|targets|annotations|metadata|manifest|splits?|predictions"
+_PAPERWORK = re.compile(rf"read[ _-]?me.*|licen[cs]e|copying|change(log|s)|notes?|requirements|{_TABLE_WORDS}", re.I)
+_PERHAPS_TABLE = re.compile(rf".*[_. -]({_TABLE_WORDS})", re.IGNORECASE)
+_NOTES = "notes and tables"
 _COLMAP = ("cameras.txt", "images.txt", "frames.txt", "rigs.txt")
 _LABEL_ENDINGS = [
     *LABEL_SUFFIXES,
     *map("".join, itertools.product("_.-", ("label", "labels", "seg"), (".txt", ".npy"))),
 ]
-_LABEL_FOLDERS = {"labels", "label", "seg", "points_label"}
+_LABEL_FOLDERS = {"labels", "label", "seg", "points_label", "annotations", "gt"}
 _POINT_FOLDERS = {"points", "point", "pts", "xyz", "clouds", "pointclouds", "scans", "velodyne", "data", "meshes"}
+_POINTS_WORD = re.compile(r"(?<![a-z])(points|data|xyz)(?![a-z])(?=.*\.npy$)")
 _OWN = "written by p2v"
 
 
@@ -52,9 +54,16 @@ def walk(folder: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        # A link to another of the folders would give its shapes the link's name.
+        aliases = {name for name in folders if (base / name).is_symlink() and _lies_in(base / name, folder)}
+        folders[:] = sorted(name for name in folders if not is_hidden(name) and name not in aliases)
         files += [base / name for name in sorted(names) if not is_hidden(name)]
     return files
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    target, top = Path(os.path.realpath(path)), os.path.realpath(folder)
+    return target.is_relative_to(top) and not any(map(is_hidden, target.relative_to(top).parts))
 
 
 def _raise(error: OSError) -> None:
@@ -69,6 +78,8 @@ def list_shapes(files: list[Path], root: Path | None, options: FileOptions, list
     """An entry for each shape among the files of a folder or, without a `root`, for each file that the user named."""
     listing = listing or functools.cache(names_in)
     kinds = {path: _other_kind(path, options, listing) if root else None for path in files}
+    if root:
+        kinds |= dict.fromkeys(_notes_among([path for path, kind in kinds.items() if not kind], options), _NOTES)
     beside = {path: tuple(_side_files(path, listing)) for path, kind in kinds.items() if not kind}
     taken = {side for sides in beside.values() for _, side in sides}
     shapes = [path for path in beside if path not in taken]
@@ -86,7 +97,19 @@ def list_shapes(files: list[Path], root: Path | None, options: FileOptions, list
         for path in shapes
     ]
     left_out = [(kind, readable(path.name)) for path, kind in kinds.items() if kind and path not in taken]
-    return Manifest(entries, left_out=left_out, own_outputs=[path for path, kind in kinds.items() if kind == _OWN])
+    lists, outputs = ([path for path, kind in kinds.items() if kind == wanted] for wanted in (_NOTES, _OWN))
+    return Manifest(entries, left_out=left_out, lists=lists, own_outputs=outputs)
+
+
+def _notes_among(files: list[Path], options: FileOptions) -> Iterator[Path]:
+    """Text that stands out, by its name, its suffix or its loneliness, is looked at before it can make a class."""
+    suffixes, crowds = Counter(map(format_of, files)), Counter(path.parent for path in files)
+    most = max(suffixes.values(), default=0)
+    for path in (path for path in files if path.suffix.lower() in _TEXT and path.is_file()):
+        by_name = bool(_PERHAPS_TABLE.fullmatch(path.stem))
+        stands_out = by_name or suffixes[format_of(path)] < most or crowds[path.parent] <= 3
+        if stands_out and len(files) > 1 and is_no_cloud(path, options, needs_fractions=by_name):
+            yield path
 
 
 def require_shapes(manifest: Manifest, source: Path) -> Manifest:
@@ -111,9 +134,9 @@ def _other_kind(path: Path, options: FileOptions, listing: NamesIn) -> str | Non
     if suffix not in SUFFIXES or (suffix == ".bin" and not options.columns):
         return readable(suffix) or "without a suffix"
     if suffix in _TEXT and _PAPERWORK.fullmatch(path.stem):
-        return "notes and tables"
+        return _NOTES
     if path.name in _COLMAP and "points3D.txt" in listing(path.parent):
-        return "notes and tables"
+        return _NOTES
     if suffix in (".npz", ".h5") and path.is_file() and arrays.is_own_output(path):
         return _OWN
     if path.name.endswith((".parts.ply", ".features.ply")) and path.is_file() and _is_own_ply(path):
@@ -136,8 +159,19 @@ def _side_files(path: Path, listing: NamesIn) -> Iterator[tuple[str, Path]]:
         return
     stem = path.stem
     sides = [folder / (stem + ending) for ending in _LABEL_ENDINGS if stem + ending in names]
+    if (renamed := _POINTS_WORD.sub("labels", path.name)) != path.name and renamed in names:
+        sides.append(folder / renamed)
+    if f"{stem}.txt" in names and path.suffix != ".txt" and _is_one_column(folder / f"{stem}.txt"):
+        sides.append(folder / f"{stem}.txt")
     # As in points/a.pts and labels/a.seg.
     for other in sorted(_LABEL_FOLDERS & listing(folder.parent)) if folder.name in _POINT_FOLDERS else ():
         matching = {stem + ending for ending in (*LABEL_SUFFIXES, ".txt", ".npy")} & listing(folder.parent / other)
         sides += [folder.parent / other / name for name in sorted(matching)]
     yield from (("label", side) for side in sides[:1])
+
+
+def _is_one_column(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(rb"(-?\d+[ \r]*\n){8}", file.read(256)))

@@ -29,6 +29,7 @@ class Manifest:
     layout: str | None = None  # its name in the catalog
     classes: list[str] = field(default_factory=list)  # what numeric labels mean, and the order of classes
     left_out: list[tuple[str, str]] = field(default_factory=list)  # files that are no shapes: kind and name
+    lists: list[Path] = field(default_factory=list)  # text that holds no shape, but may name some
     own_outputs: list[Path] = field(default_factory=list)
 
 

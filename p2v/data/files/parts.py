@@ -72,11 +72,11 @@ def _last_unnamed(content: Content) -> list[Parts]:
     if labels is None or len(np.unique(labels)) > MAX_UNNAMED_PARTS:
         return []
     finite = np.flatnonzero(np.isfinite(content.points).all(1))
-    some = np.random.default_rng(0).permutation(finite)[:256]
+    some = np.random.default_rng(0).permutation(finite)[:512]
     distances = sum(np.square(axis[:, None] - axis) for axis in content.points[some].T.astype(np.float64))
     neighbors = np.argmin(distances + np.diag(np.full(len(some), np.inf)), 1) if len(some) else some
     shares = np.unique(labels[some], return_counts=True)[1] / max(len(some), 1)
     differing, by_chance = (labels[some] != labels[some[neighbors]]).sum(), (1 - shares @ shares) * len(some)
     # With few points of a second part, chance alone can make all of them differ from their neighbors.
-    in_patches = differing <= 0.75 * by_chance + 6
+    in_patches = differing <= 0.6 * by_chance + 8
     return [Parts(labels, column=f"column {names[-1]}")] if in_patches else []

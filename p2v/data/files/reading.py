@@ -126,12 +126,12 @@ def _shapes(entry: Entry) -> Iterator[Shape]:
         if arrays.is_own_output(path):
             raise NoShape("was written by p2v; pass the shapes themselves")
         rows = slice(*entry.rows or [None])
-        for number, content, label in arrays.read_arrays(path, entry.options, rows, _beside(entry)):
-            label = label.decode(errors="replace") if isinstance(label, bytes) else label
+        for number, content, label, side in arrays.read_arrays(path, entry.options, rows, _beside(entry)):
             if number is None:
                 yield Shape(entry.name, entry.split, entry.label or label, _completed(content, entry))
             else:  # a stack's folder may be only a batch, so its own labels win
-                yield Shape(f"{entry.name}[{number}]", entry.split, entry.label if label is None else label, content)
+                label = entry.label if label is None else label
+                yield Shape(f"{entry.name}[{number}]", side or entry.split, label, content)
 
 
 @contextmanager

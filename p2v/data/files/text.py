@@ -6,10 +6,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
-from p2v.data.files.content import COULD_BE_NUMBERED, Content, NoShape, check_first_column, find_axes, stated_names
+from p2v.data.files.content import (
+    COULD_BE_NUMBERED,
+    Content,
+    NoShape,
+    are_coordinates,
+    check_first_column,
+    find_axes,
+    stated_names,
+)
 from p2v.data.files.options import FileOptions, check_limit
 from p2v.data.files.values import is_wanted
 from p2v.errors import P2VError
@@ -34,11 +43,29 @@ class _Dialect:
     in_degrees: bool
     named: bool
     numbered: bool
+    first_in_doubt: bool  # three more columns could be the point
+
+
+def _head(file: TextIO) -> list[str]:
+    return list(itertools.islice(iter(lambda: file.readline(MAX_LINE), ""), HEAD_LINES))
+
+
+def is_no_cloud(path: Path, options: FileOptions, needs_fractions: bool) -> bool:
+    """Whether the first lines show that a file is something else. A damaged cloud is left for reading to name."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            head = _head(file)
+        dialect = _dialect(head, options)
+        return needs_fractions and not (_parse(head[dialect.start :], 1, dialect)[:, :3] % 1).any(0).all()
+    except NoShape:
+        return True
+    except (P2VError, OSError):
+        return needs_fractions
 
 
 def read_text(path: Path, options: FileOptions) -> Content:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        head = list(itertools.islice(iter(lambda: file.readline(MAX_LINE), ""), HEAD_LINES))
+        head = _head(file)
         dialect = _dialect(head, options)
         rest = iter(lambda: file.readlines(1 << 22), [])
         blocks, line, count = [], dialect.start + 1, 0
@@ -49,6 +76,8 @@ def read_text(path: Path, options: FileOptions) -> Content:
     table = np.concatenate(blocks)
     if dialect.numbered and (np.diff(table[:, -1]) <= 0).any():
         raise P2VError(COULD_BE_NUMBERED)
+    if dialect.first_in_doubt:
+        check_first_column(table[:, 0])
     if not dialect.named and len(dialect.names) == 3 and len(table) > 2 and (np.diff(table[:, 0]) == 1).all():
         raise NoShape("is a numbered list of two values; if the numbers are x, pass --columns x,y,z")
     axes = dialect.columns[:3]
@@ -57,6 +86,12 @@ def read_text(path: Path, options: FileOptions) -> Content:
     others = {name: read.get(n) for n, name in enumerate(dialect.names) if n >= first and n not in axes}
     guessed = not dialect.named and len(dialect.names) > 3
     source = f"columns {axes[0] + 1}-{axes[2] + 1}" if guessed else ""
+    if (
+        options.columns
+        and dialect.names != [name.strip() for name in options.columns.split(",")]
+        and not options.labels
+    ):
+        source = "their own header, not --columns"
     return Content(table[:, :3], others, in_degrees=dialect.in_degrees, source=source)
 
 
@@ -111,8 +146,13 @@ def _dialect(head: list[str], options: FileOptions) -> _Dialect:
     wanted = [number for number, name in enumerate(names[:width]) if is_wanted(name, options)]
     wanted += [width - 1] if options.guess_labels and not named and width - 1 not in axes else []
     decimal_comma = _has_decimal_commas(rows + readings[DELIMITERS.index(delimiter)], axes, delimiter)
+    following = [
+        [_number(row[n], True) if n < len(row) else None for n in range(axes[0] + 1, axes[0] + 4)] for row in rows
+    ]
+    in_doubt = not named and not row_number and are_coordinates(np.array(following, float))
+    columns = axes + wanted + row_number
     return _Dialect(
-        delimiter, start, decimal_comma, names, axes + wanted + row_number, in_degrees, bool(named), bool(row_number)
+        delimiter, start, decimal_comma, names, columns, in_degrees, bool(named), bool(row_number), in_doubt
     )
 
 
@@ -150,9 +190,6 @@ def _unnamed_axes(rows: list[list[str]], width: int) -> tuple[list[int], list[in
     counts_rows = all(first.isdecimal() for first in firsts) and set(np.diff([*map(float, firsts)])) == {1}
     if counts_rows and len(numeric) > 3:
         return numeric[1:4], numeric[:1]
-    if len(numeric) > 3:
-        fields = [[row[n] if n < len(row) else "" for n in numeric[:4]] for row in rows]
-        check_first_column(np.array([[_number(field, decimal_comma=True) for field in row] for row in fields], float))
     return numeric[:3], []
 
 
@@ -177,7 +214,9 @@ def _header(above: list[str], delimiter: str | None, width: int, is_ragged: bool
 def _check_unnamed(above: list[str], delimiter: str | None, width: int) -> None:
     """A header that names other things than coordinates is that of another kind of table."""
     names = _fields(above[-1], delimiter) if above else []
-    is_header = delimiter and len(names) == width and all(re.search("[a-zA-Z]", name) for name in names)
+    is_header = len(names) == width and all(re.search("[a-zA-Z]", name) for name in names)
+    if delimiter is None:  # then a title has as many fields as it has words
+        is_header = is_header and width > 3 and not (names[0].istitle() and names[-1].islower())
     if is_header and (width > 3 or len({name.rstrip("0123456789") for name in names}) > 1):  # V1, V2, V3 say nothing
         raise NoShape(f"has no columns named x, y and z (it has {', '.join(names[:6])}); name them with --columns")
 
