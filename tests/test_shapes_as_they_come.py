@@ -68,6 +68,19 @@ def test_a_turned_mesh_gives_the_same_result(shapes):
     np.testing.assert_allclose(*library.load(run).embed(["a.npz", "b.npz"]), atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_turned_washer_gives_the_same_points(seed):
+    angles = np.arange(40) * np.pi / 20
+    rim = np.stack([np.cos(angles), np.sin(angles), 0 * angles], 1)
+    quads = [(i, (i + 1) % 40, 40 + (i + 1) % 40, 40 + i) for i in range(40)]
+    quads = [np.roll(quad, first) for quad, first in zip(quads, np.random.default_rng(0).integers(2, size=40))]
+    faces = np.array(quads)[:, [[0, 1, 2], [0, 2, 3]]].reshape(-1, 3)
+    trimesh.Trimesh(np.concatenate([rim, rim / 2]), faces).export("a.stl")
+    trimesh.Trimesh(np.concatenate([rim, rim / 2]) @ turn(seed), faces[::-1]).export("b.stl")
+    points, turned = (read_one(name, aligned=False).cloud.points for name in ("a.stl", "b.stl"))
+    np.testing.assert_allclose(points @ turn(seed), turned, atol=1e-5)
+
+
 def test_parts_and_patches_stay_in_the_files_own_coordinates(shapes):
     (run,) = p2v_json("finetune", "small-segmentation", "--scratch", "--data", shapes, *SHORT)["runs"]
     points = jittered()

@@ -38,6 +38,11 @@ def fixed_draws(rows: int, count: int) -> np.ndarray:
 
 def outward_order(columns: np.ndarray) -> np.ndarray:
     """By distance from the centroid, which turning does not change either. Ties keep the order that they have."""
-    x, y, z = np.square(columns - columns.mean(1, keepdims=True))
+    return np.argsort(squared_distances(columns - columns.mean(1, keepdims=True)), kind="stable")
+
+
+def squared_distances(columns: np.ndarray) -> np.ndarray:
+    """From the origin, in steps so that rounding does not part a tie."""
+    x, y, z = np.square(columns)
     distances = x + y + z
-    return np.argsort(np.floor(distances * (TIE_STEPS / distances.max()) + 0.318), kind="stable")
+    return np.floor(distances * (TIE_STEPS / distances.max()) + 0.318)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2v.data.files.ordering import fixed_draws, outward_order, sorted_order
+from p2v.data.files.ordering import fixed_draws, sorted_order, squared_distances
 from p2v.data.files.polygons import LACKS_VERTICES
 from p2v.errors import P2VError
 
@@ -24,6 +24,27 @@ class Sample(NamedTuple):
         return (per_vertex[self.corners] * self.weights[..., None]).sum(1)
 
 
+def _distinct_faces(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each distinct face's row and its corners, both in the order of the vertices."""
+    corners = np.sort(faces, axis=1)
+    order, is_new = sorted_order(corners.T)
+    return order[is_new], corners[order[is_new]]
+
+
+def _own_order(columns: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """An order of the vertices that turning does not change.
+
+    Those of a washer are all alike but for their triangles, which are seldom symmetric. So the way they are joined
+    pulls the center aside, and they go by their distance from it.
+    """
+    marks: np.ndarray = np.ones(columns.shape[1])
+    for _ in range(2):  # whole numbers, which no rounding changes
+        marks = np.bincount(faces.ravel(), (marks[faces].sum(1) ** 2 % 1009).repeat(3), len(marks)) % 1013
+    centered = columns - columns.mean(1, keepdims=True)
+    aside = centered @ marks / np.linalg.norm(marks + 1)
+    return np.argsort(squared_distances(centered - aside[:, None]), kind="stable")
+
+
 class Surface:
     def __init__(self, vertices: np.ndarray, faces: np.ndarray, aligned: bool) -> None:
         if faces.ndim != 2 or faces.shape[1] != 3 or faces.dtype.kind not in "iu":
@@ -34,18 +55,17 @@ class Surface:
         ranks = np.empty(len(order), np.int64)
         ranks[order], distinct = np.cumsum(is_new) - 1, order[is_new]
         if not aligned and len(distinct) > 1:
-            outward = outward_order(np.nan_to_num(vertices[distinct].T, posinf=0, neginf=0))
-            ranks, distinct = np.argsort(outward)[ranks], distinct[outward]
-        ranked = np.sort(ranks[faces], axis=1)
-        face_order, is_new_face = sorted_order(ranked.T)
-        rows = face_order[is_new_face]
-        a, b, c = (vertices[corner] for corner in distinct[ranked[rows]].T)
+            columns = np.nan_to_num(vertices[distinct].T, posinf=0, neginf=0)
+            own = _own_order(columns, _distinct_faces(ranks[faces])[1])
+            ranks, distinct = np.argsort(own)[ranks], distinct[own]
+        rows, ranked = _distinct_faces(ranks[faces])
+        a, b, c = (vertices[corner] for corner in distinct[ranked].T)
         with np.errstate(all="ignore"):
             areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, c - a), axis=1), posinf=0)
         if not areas.sum() > 0:
             raise P2VError("is a mesh with no area")
         self.rows, self.areas = rows[areas > 0], areas[areas > 0]  # each distinct face's row in the file
-        self.vertices, self.faces, self.corners = vertices, faces, distinct[ranked[self.rows]]
+        self.vertices, self.faces, self.corners = vertices, faces, distinct[ranked[areas > 0]]
         self.face_centers = (a + b + c)[areas > 0] / 3
 
     def sample(self, count: int) -> Sample:
