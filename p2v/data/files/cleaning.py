@@ -10,7 +10,7 @@ import numpy as np
 from p2v.data.files.content import Content
 from p2v.data.files.frame import Frame, turned, turned_back
 from p2v.data.files.options import METRES, MIN_POINTS, FileOptions
-from p2v.data.files.ordering import even_order, outward_order, sorted_order
+from p2v.data.files.ordering import even_order, outward_order, sorted_order, squared_distances
 from p2v.data.files.parts import UNLABELLED, Parts
 from p2v.data.files.signatures import exact_key, signature
 from p2v.data.files.surface import Sample, Surface
@@ -73,7 +73,7 @@ def clean(content: Content, parts: Parts, options: FileOptions, identify: bool =
         _check_units(turned_back(columns[:, :: 1 + len(kept) // 256].T, options.up))
 
     if not surface and not options.aligned:
-        outward = outward_order(columns)
+        outward = outward_order(columns, columns.mean(1))
         columns, kept = columns.take(outward, axis=1), kept[outward]
 
     center = columns.mean(1)
@@ -216,15 +216,10 @@ def _check_count(usable: int) -> None:
 
 def _radius(columns: np.ndarray, center: np.ndarray) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
-        radius = float(np.sqrt(_squared_distances(columns, center).max()))
+        radius = float(np.sqrt(squared_distances(columns, center).max()))
     if not 0 < radius < np.inf:
         raise P2VError("has points that are all identical, or coordinates too extreme to measure")
     return radius
-
-
-def _squared_distances(columns: np.ndarray, point: np.ndarray) -> np.ndarray:
-    x, y, z = (np.square(column - value) for column, value in zip(columns, point))
-    return x + y + z
 
 
 def _strays(columns: np.ndarray) -> np.ndarray:
@@ -233,7 +228,7 @@ def _strays(columns: np.ndarray) -> np.ndarray:
     if count < MIN_POINTS:
         return np.zeros(count, bool)
     with np.errstate(over="ignore"):
-        distances = _squared_distances(columns, np.partition(columns, count // 2)[:, count // 2])
+        distances = squared_distances(columns, np.partition(columns, count // 2)[:, count // 2])
         inner = count - 1 - max(3, int(STRAY_SHARE * count))
         outer = np.sort(np.partition(distances, inner)[inner:])
         gaps = np.flatnonzero(outer[1:] > STRAY_GAP**2 * outer[:-1])
@@ -245,7 +240,7 @@ def _strays(columns: np.ndarray) -> np.ndarray:
         probes = far[:, even_order(far.shape[1], 500)]
         clustered = np.zeros(far.shape[1], bool)
         for probe in probes.T:
-            if (_squared_distances(probes, probe) < body / 4).sum() >= CLUSTER_POINTS:
-                clustered |= _squared_distances(far, probe) < body
+            if (squared_distances(probes, probe) < body / 4).sum() >= CLUSTER_POINTS:
+                clustered |= squared_distances(far, probe) < body
     stray[stray] = ~clustered
     return stray

@@ -36,13 +36,12 @@ def fixed_draws(rows: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).random((rows, count))
 
 
-def outward_order(columns: np.ndarray) -> np.ndarray:
-    """By distance from the centroid, which turning does not change either. Ties keep the order that they have."""
-    return np.argsort(squared_distances(columns - columns.mean(1, keepdims=True)), kind="stable")
+def outward_order(columns: np.ndarray, center: np.ndarray) -> np.ndarray:
+    """By distance from `center`, which turning does not change either. Ties keep the order that they have."""
+    distances = squared_distances(columns, center)
+    return np.argsort(np.floor(distances * (TIE_STEPS / distances.max()) + 0.318), kind="stable")
 
 
-def squared_distances(columns: np.ndarray) -> np.ndarray:
-    """From the origin, in steps so that rounding does not part a tie."""
-    x, y, z = np.square(columns)
-    distances = x + y + z
-    return np.floor(distances * (TIE_STEPS / distances.max()) + 0.318)
+def squared_distances(columns: np.ndarray, point: np.ndarray) -> np.ndarray:
+    x, y, z = (np.square(column - value) for column, value in zip(columns, point))
+    return x + y + z

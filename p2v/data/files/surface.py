@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2v.data.files.ordering import fixed_draws, sorted_order, squared_distances
+from p2v.data.files.ordering import fixed_draws, outward_order, sorted_order
 from p2v.data.files.polygons import LACKS_VERTICES
 from p2v.errors import P2VError
 
@@ -42,7 +42,7 @@ def _own_order(columns: np.ndarray, faces: np.ndarray) -> np.ndarray:
         marks = np.bincount(faces.ravel(), (marks[faces].sum(1) ** 2 % 1009).repeat(3), len(marks)) % 1013
     centered = columns - columns.mean(1, keepdims=True)
     aside = centered @ marks / np.linalg.norm(marks + 1)
-    return np.argsort(squared_distances(centered - aside[:, None]), kind="stable")
+    return outward_order(centered, aside)
 
 
 class Surface:
