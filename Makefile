@@ -13,7 +13,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[formats,plot,export,drive]"
+	$(BIN)/pip install --quiet --editable ".[formats,cad,plot,export,drive]"
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.installed
@@ -28,7 +28,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy p2v
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .

@@ -27,7 +27,7 @@ class Output:
     @classmethod
     def of(cls, path: Path, command: str, inputs: list[str | Path], force: bool) -> "Output":
         """Checked at once, so that no work is done in vain."""
-        output = cls(path, _stamp(command, inputs), force)
+        output = cls(path, stamp_of(command, inputs), force)
         output.check()
         return output
 
@@ -59,25 +59,28 @@ class Output:
             self.check()
 
 
-def _stamp(command: str, inputs: list[str | Path]) -> str:
+def stamp_of(command: str, inputs: list[str | Path]) -> str:
     places = [os.path.realpath(entry) if os.path.lexists(entry) else str(entry) for entry in inputs]
     return STAMP + digest([command, places])
+
+
+def safe_stem(name: str) -> str:
+    stem = Path(name).name if name.endswith("]") else Path(name).stem  # a row of a stack keeps its number
+    return stem.replace("\\", "_").encode()[:MAX_STEM_BYTES].decode(errors="ignore")
 
 
 class OutputFolder:
     """An output per shape, named after it. Where that name is taken, it gets a number."""
 
-    def __init__(self, folder: Path, ending: str, command: str, model: str, inputs: list[Path], force: bool) -> None:
-        self.folder, self.ending, self.command, self.model, self.force = folder, ending, command, model, force
+    def __init__(self, folder: Path, command: str, model: str, inputs: list[Path], force: bool) -> None:
+        self.folder, self.command, self.model, self.force = folder, command, model, force
         self.taken = {os.path.realpath(path) for path in inputs}
 
-    def output_for(self, name: str) -> Output:
-        stem = Path(name).name if name.endswith("]") else Path(name).stem  # a row of a stack keeps its number
-        stem = stem.replace("\\", "_").encode()[:MAX_STEM_BYTES].decode(errors="ignore")
-        stamp = _stamp(self.command, [self.model, os.path.realpath(name)])
+    def output_for(self, name: str, ending: str) -> Output:
+        stem, stamp = safe_stem(name), stamp_of(self.command, [self.model, os.path.realpath(name)])
 
         def candidates() -> Iterator[Output]:
-            paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}{self.ending}" for n in itertools.count(1))
+            paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}{ending}" for n in itertools.count(1))
             return (Output(path, stamp, self.force) for path in paths if os.path.realpath(path) not in self.taken)
 
         existing = itertools.takewhile(lambda output: os.path.lexists(output.path), candidates())

@@ -1,5 +1,6 @@
 """Recipes: TOML files of settings, each extending one parent."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -77,6 +78,8 @@ class Layer:
         changes = dict(self.changes)
         if "train.learning_rate" in changes:  # a rate wins over an inherited one for starting from scratch
             changes.setdefault("train.scratch_learning_rate", 0.0)
+        if "train.steps" in changes:  # a number of steps means what it says
+            changes.setdefault("train.follow_data", False)
         steps, epochs = changes.get("train.steps"), changes.get("train.epochs")
         if self.epochs is not None:
             settings = settings.resized(self.epochs)
@@ -85,6 +88,8 @@ class Layer:
         if not steps or not steps_per_epoch:
             return settings.replace(changes)
         fitting = max(1, round(steps / steps_per_epoch))
+        if changes["train.follow_data"]:  # between so many steps and so many epochs
+            fitting = max(1, round(math.sqrt(steps / steps_per_epoch * (epochs or settings.train.epochs))))
         if epochs:  # a schedule of its own, to be fitted to the steps
             return settings.replace(changes).resized(fitting).replace({"train.steps": steps})
         return settings.resized(fitting).replace(changes)

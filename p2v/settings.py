@@ -15,6 +15,8 @@ def within(default: Any, low: float, high: float = 1e9) -> Any:
 @dataclass(frozen=True)
 class Data:
     name: str = ""
+    targets: str = ""  # a table of labels or numbers
+    target_column: str = ""
     points: int = within(1024, 8, 16384)
     sampling: Literal["farthest", "random"] = "farthest"
     fraction: float = within(1.0, 1e-6, 1)
@@ -31,6 +33,7 @@ class Augment:
     renormalize: bool = True
     rotate: bool = True
     shift: float = within(0.0, 0, 10)
+    drop_patches: float = within(0.0, 0, 0.9)
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,15 @@ class Model:
     depth: int = within(12, 1, 128)
     heads: int = within(6, 1, 128)
     tokenizer_width: int = within(128, 1, 2048)
+    octaves: int = within(0, 0, 10)  # of waves that encode a patch's position
+    mean_of_blocks: bool = False  # the tokens of all blocks, and not only of the last
     patches: int = within(64, 3, 4096)
     patch_size: int = within(32, 2, 256)
     drop_path: float = within(0.25, 0, 0.9)
     attention_dropout: float = within(0.05, 0, 0.9)
 
 
-SIZES = ("dim", "depth", "heads", "tokenizer_width")  # the settings of the model that its weights are tied to
+SIZES = ("dim", "depth", "heads", "tokenizer_width", "octaves")  # the settings that a model's weights are tied to
 
 
 @dataclass(frozen=True)
@@ -76,12 +81,16 @@ class Head:
     dropout: float = within(0.5, 0, 0.9)
     label_smoothing: float = within(0.0, 0, 0.9)
     interpolation_epsilon: float = within(2.0**-23, 1e-12, 1)  # added to squared distances
+    offsets: bool = False
+    points: int = within(0, 0)  # of each cloud that a segmenter's loss counts; 0: all
+    balance: float = within(0.0, 0, 1)  # 1: all parts weigh the same, however few points they have
 
 
 @dataclass(frozen=True)
 class Train:
     epochs: int = within(800, 1)
     steps: int = within(0, 0)  # if set, the epochs follow from the size of the data
+    follow_data: bool = False  # the steps then grow with the square root of the data's size
     batch_size: int = within(512, 2)
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = within(1e-3, 1e-9, 1)
@@ -96,6 +105,8 @@ class Train:
 class Eval:
     every_epochs: float = within(50.0, 0)  # 0: at the end only
     votes: int = within(1, 1, 1000)
+    patches: int = within(0, 0, 4096)  # of a pre-trained backbone in use; 0: as in training
+    folds: int = within(0, 0, 100)  # of cross-validation, where there is no test split and labels are few
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,7 @@ class Machine:
 class Settings:
     task: str = "point2vec"  # a key of TASKS in p2v/tasks
     seed: int = within(0, 0, 2**32 - 1)
+    start: str = ""  # the model to start from, unless the command names another
     data: Data = Data()
     augment: Augment = Augment()
     model: Model = Model()
@@ -146,13 +158,14 @@ class Settings:
         """The same schedule over another number of epochs."""
         flat, factor = self.flat(), checked("train.epochs", epochs) / self.train.epochs
         lengths = {key: value * factor for key, value in flat.items() if key.endswith("_epochs")}
-        return self.replace({**lengths, "train.epochs": epochs, "train.steps": 0})
+        return self.replace({**lengths, "train.epochs": epochs, "train.steps": 0, "train.follow_data": False})
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         """Settings that do not go together in any task, each with its problem."""
         flat = self.flat()
         limits = [
             ("model.patches", "data.points"),
+            ("eval.patches", "data.points"),
             ("model.patch_size", "data.points"),
             ("augment.scale_min", "augment.scale_max"),
         ]
@@ -164,6 +177,10 @@ class Settings:
                 yield key, f"exceeds train.epochs={self.train.epochs}. --epochs shortens both together"
         if self.model.dim % self.model.heads:
             yield "model.heads", f"must divide model.dim={self.model.dim}"
+        if self.eval.folds == 1:
+            yield "eval.folds", "must be 2 or more, or 0 to hold out a fifth of the shapes"
+        if self.data.target_column and not self.data.targets:
+            yield "data.target_column", "goes with --targets"
         if self.data.way and (self.data.way < 2 or not self.data.labels_per_class):
             yield "data.way", "must be at least 2, with data.labels_per_class set"
         for key in ("data.fraction", "data.holdout") if self.data.way else ("data.fold",):

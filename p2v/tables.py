@@ -75,11 +75,6 @@ class Table:
         return "\n".join([r"% \usepackage{booktabs}", *float_start, *tabular, r"\end{table}", ""])
 
     def csv(self) -> str:
-        def inert(cell: str) -> str:
-            """A spreadsheet would run `=1+1` as a formula."""
-            is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+", cell)
-            return f"'{cell}" if is_formula else cell
-
         columns = []
         for title, *cells in zip(self.header, *self.rows):
             columns.append([inert(title), *(_bare(c.value) if isinstance(c, Figure) else inert(c) for c in cells)])
@@ -91,8 +86,16 @@ class Table:
         return text.getvalue()
 
 
+def inert(cell: str) -> str:
+    """For CSV: a spreadsheet would run `=1+1` as a formula."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+", cell)
+    return f"'{cell}" if is_formula else cell
+
+
 def _bare(number: float | None) -> str:
-    return "" if number is None else f"{round(number, 6):.12g}"
+    if number is None:
+        return ""
+    return f"{number:.6g}" if abs(number) < 0.1 else f"{round(number, 6):.13g}"
 
 
 def duration(seconds: float) -> str:

@@ -83,6 +83,12 @@ def p2v_json(*words, status=0):
     return json.loads(p2v(*words, "--json", status=status).stdout)
 
 
+def scores_on(run, *options):
+    """Those of `p2v eval`, without the names and last digits in its list of mistakes."""
+    scores = p2v_json("eval", run, "--data", *options)
+    return scores | {"mistakes": sorted((entry["label"], entry["predicted"]) for entry in scores["mistakes"])}
+
+
 def refusal(*words):
     """The message of a command that must fail."""
     return p2v(*words, status=1).stderr

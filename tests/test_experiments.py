@@ -107,9 +107,12 @@ def test_eval_repeats_the_runs_score_and_matches_classes_by_name(shapes, trained
     assert "urn" in refusal("eval", trained / name, "--data", "subset")
 
 
+HOLDING_OUT = ["--set", "eval.folds=0"]
+
+
 def test_eval_never_scores_training_shapes(shapes):
     shutil.copytree(shapes / "train", "mine")
-    scores = p2v_json("finetune", "small-classification", "--data", "mine", "--scratch", *SHORT)
+    scores = p2v_json("finetune", "small-classification", "--data", "mine", "--scratch", *SHORT, *HOLDING_OUT)
     save("mine/mug/new.npy", np.load(shapes / "test/mug/mug_000.npy"))
     assert p2v_json("eval", scores["runs"][0], "--data", "mine", "--votes", 3)["count"] == scores["count"] + 1
     shutil.copytree("mine", "declared/test")

@@ -15,7 +15,7 @@ from p2v.data.files.options import FileOptions
 from p2v.data.files.reading import read
 from p2v.data.naming import declare, open_data
 from p2v.geometry.points import take
-from p2v.tasks.segmentation import shape_iou
+from p2v.tasks.segmentation import overlaps, shape_iou
 from p2v.training.authors import renamed
 from p2v.training.checkpoint import Checkpoint
 
@@ -77,8 +77,8 @@ def test_segmenter(shared, form):
     logits = task.logits(encoded, points.double(), category)
     assert_close(logits.log_softmax(2), expected["log_probabilities"])
     predicted = task.probabilities(encoded, points, category).argmax(2)
-    ious = shape_iou(predicted, expected["parts"], predicted >= 0, task.allowed[category])
-    assert_close(ious, expected["shape_iou"], 1e-3)
+    counts = overlaps(predicted, expected["parts"], predicted >= 0, task.allowed.shape[1]).numpy()
+    assert_close(torch.from_numpy(shape_iou(counts, task.allowed[category].numpy())), expected["shape_iou"], 1e-3)
     assert library.load(shared / "golden/segmenter.ckpt").predict(points[0])[0].category in checkpoint.schema.classes
 
 

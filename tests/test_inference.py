@@ -10,7 +10,7 @@ import numpy as np
 import plyfile
 import pytest
 import torch
-from helpers import TOY, cloud, p2v, p2v_json, read_one, refusal, save
+from helpers import TOY, cloud, p2v, p2v_json, read_one, refusal, save, scores_on
 
 import p2v as library
 from p2v.data.naming import open_data
@@ -79,7 +79,7 @@ def test_predictions_follow_the_up_axis_of_the_training_files(shapes):
     shutil.copytree(shapes / "test", "new")
     assert "Up axis: z" in p2v("eval", "z-up", "--data", "new").stderr
     assert open_data("new").schema.up is None
-    assert p2v_json("eval", "z-up", "--data", "new") == p2v_json("eval", "z-up", "--data", shapes, "--up", "z")
+    assert scores_on("z-up", "new") == scores_on("z-up", shapes, "--up", "z")
 
 
 def test_segmentation_labels_every_original_point_in_place(trained):
@@ -109,9 +109,13 @@ def test_embed_search_and_duplicates(trained, shapes):
     assert len(found["matches"]) == 3 and found["matches"][0] == {
         "file": "parts/lamp/lamp_001.npy",
         "similarity": pytest.approx(1),
+        "verdict": "same",
+        "scale": 1,
+        "mirrored": False,
     }
     (pair,) = p2v_json("search", "parts/all.npz", "--duplicates", "--threshold", 0.99999)
     assert p2v_json("search", "parts/all.npz", "--duplicates")[0] == pair
+    assert (pair["verdict"], pair["scale"]) == ("scaled", pytest.approx(1 / 25.4))
     assert {pair["file"], pair["match"]} == {"parts/zz.xyz", "parts/mug/mug_000.npy"}
     p2v("export", "model", "--out", "slim.pt")
     shutil.copy(trained / "classifier/checkpoint.pt", "model")
@@ -218,8 +222,9 @@ def authors_checkpoint(run):
 def test_the_authors_format_loads_strictly(trained):
     content = authors_checkpoint(trained / "classifier")
     torch.save(content, "theirs.ckpt")
-    theirs, ours = (library.load(path).predict(cloud())[0] for path in ("theirs.ckpt", trained / "classifier"))
-    assert theirs.probability == ours.probability
+    theirs, ours = (library.load(path).network for path in ("theirs.ckpt", trained / "classifier"))
+    seen = {"points": torch.rand(1, 64, 3)}
+    assert torch.equal(theirs.logits(seen), ours.logits(seen))
     del content["state_dict"]["encoder.blocks.1.mlp.fc1.bias"]
     torch.save(content, "theirs.ckpt")
     with pytest.raises(library.P2VError, match=r"blocks\.1\.expand\.bias is missing"):

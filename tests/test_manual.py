@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 
 import lookalikes
+import numpy as np
 import pytest
-from helpers import ROOT, TOY_SETTINGS, p2v
+import trimesh
+from helpers import ROOT, TOY_SETTINGS, p2v, save
 
 from p2v import recipe
 from p2v.data.benchmarks import download
@@ -39,6 +41,16 @@ def toy_world(shapes, monkeypatch):
     lookalikes.fewshot(Path("data"), way=10, shot=10, folds=1)
     for folder in shapes.glob("*/*"):
         shutil.copytree(folder, Path("parts", folder.name, folder.parent.name))
+    Path("library").mkdir()
+    for name, extents in (("library/a", (1, 2, 3)), ("library/b", (1, 2, 4)), ("new-bracket", (3, 1, 2))):
+        trimesh.creation.box(extents).export(f"{name}.stl")
+    scans = {f"scans/{path.name}": path for path in sorted(shapes.glob("train/[bc][eh]*/*"))}
+    for name, path in scans.items():
+        save(name, np.load(path)[:, :3])
+    Path("labels.csv").write_text(
+        "file,label\n" + "".join(f"{name},{path.parent.name}\n" for name, path in scans.items())
+    )
+    Path("heights.csv").write_text("file,height\n" + "".join(f"{name},{len(name)}\n" for name in scans))
     for split in ("train", "test"):
         shutil.copytree(shapes / split / "airplane", Path("cars", split))
 

@@ -11,7 +11,7 @@ from p2v.models.backbone import Backbone
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
 from p2v.tasks.point_mae import chamfer
 from p2v.tasks.pretext import masking_order
-from p2v.tasks.segmentation import shape_iou
+from p2v.tasks.segmentation import overlaps, shape_iou
 
 
 def test_several_masks_average_the_loss_of_each(monkeypatch):
@@ -99,7 +99,8 @@ def test_iou_against_sets(seed):
         ours, theirs = (set(((labels == part) & counted).nonzero()[:, 1].tolist()) for labels in (predicted, true))
         scores.append(len(ours & theirs) / len(ours | theirs) if ours | theirs else 1)
     allowed = torch.tensor([[True, True, True, False, True]])
-    assert shape_iou(predicted, true, counted, allowed).item() == pytest.approx(sum(scores) / 4)
+    counts = overlaps(predicted, true, counted, allowed.shape[1]).numpy()
+    assert shape_iou(counts, allowed.numpy()).item() == pytest.approx(sum(scores) / 4)
 
 
 def test_health_tells_a_collapse():

@@ -169,7 +169,7 @@ def test_a_length_that_the_user_gives_means_what_it_says(shapes, epochs):
 
 def test_a_classifier_is_not_told_apart_by_a_teacher(shapes):
     command = ["finetune", "small-classification", "--scratch", "--data", shapes, "--dry-run"]
-    (stage,) = p2v_json(*command, "--set", "model.dim=8")
+    (stage,) = p2v_json(*command, "--set", "model.dim=8", "--set", "train.steps=500")
     assert (stage["settings"]["train.epochs"], stage["settings"]["teacher.warmup_epochs"]) == (500, 200)
     shown = p2v(*command, "--set", "model.dim=8").stdout
     assert "teacher" not in shown and "train.warmup_epochs" in shown and "About" in shown

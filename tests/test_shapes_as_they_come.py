@@ -8,7 +8,20 @@ import onnxruntime
 import pytest
 import torch
 import trimesh
-from helpers import TOY, TOY_SCHEMA, cloud, p2v, p2v_json, read_one, refusal, save, toy_batch, toy_settings, turn
+from helpers import (
+    TOY,
+    TOY_SCHEMA,
+    cloud,
+    p2v,
+    p2v_json,
+    read_one,
+    refusal,
+    save,
+    scores_on,
+    toy_batch,
+    toy_settings,
+    turn,
+)
 
 import p2v as library
 from p2v import fast, tasks
@@ -56,7 +69,7 @@ def test_results_depend_only_on_what_was_stated(shapes, trained, options, free, 
     assert told is None or not np.allclose(model.embed(points @ told)[0], first, atol=1e-2)
     for path in shapes.glob("test/*/*"):
         save(Path("turned", *path.parts[-2:]), np.load(path)[:, :3] @ free)
-    assert p2v_json("eval", run, "--data", "turned") == p2v_json("eval", run, "--data", shapes)
+    assert scores_on(run, "turned") == scores_on(run, shapes)
 
 
 def test_a_turned_mesh_gives_the_same_result(shapes):
@@ -105,7 +118,7 @@ def two_sizes():
 
 def test_classes_that_differ_only_in_size(two_sizes):
     said = p2v("data", "preprocess", "mine").stderr
-    assert "60 shapes also occur under another class" in said and "--units" in said and "48 train" in said
+    assert "60 shapes also occur under another class" in said and "--units" in said and "60 shapes (no test" in said
     scores = p2v_json(*two_sizes, "--units", "mm")
     assert scores["accuracy"] == 1 and scores["count"] >= 10
     model, large = library.load(scores["runs"][0]), np.load("mine/large/0.npy")
@@ -230,6 +243,7 @@ def test_colour_from_files_to_answers_and_onnx():
                 rgb=np.tile([red, 50, 220 - red], (200, 1)) + points * 9 // 1 % 9,
             )
     command = ["finetune", "small-classification", "--scratch", "--data", "mine", *TOY, "--set", "train.steps=60"]
+    command += ["--set", "eval.folds=0"]
     assert "All files have colour, which goes unused" in p2v(*command, "--set", "train.steps=1").stderr
     scores = p2v_json(*command, "--use", "colour", "--units", "cm")
     (run,) = scores["runs"]

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperGroup
 
 from p2v import __version__
-from p2v.cli import bench, data, demo, plot, studies, train, use
+from p2v.cli import bench, data, demo, export, label, library, plot, predict, studies, train
 from p2v.errors import Stopped, explain
 
 
@@ -57,7 +57,7 @@ def _main(
 for training in (demo.demo, train.pretrain, train.finetune, train.fewshot, studies.ablate, studies.report):
     app.command()(training)
 app.command("eval")(train.evaluate)
-for using in (use.predict, use.embed, use.search, use.export, bench.bench):
+for using in (label.label, predict.predict, library.embed, library.search, export.export, bench.bench):
     app.command()(using)
 app.command()(studies.recipes)
 app.add_typer(data.app, name="data")

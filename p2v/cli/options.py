@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from p2v.data.files.options import FileOptions
+from p2v.errors import P2VError
 
 if TYPE_CHECKING:
     from p2v.hardware import Hardware
@@ -20,12 +22,15 @@ if TYPE_CHECKING:
 MAX_REPEATS = 1000
 DATA_HELP = "A data set's name, or a folder, archive or HDF5 file."
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a released model's name.")]
+ModelName = Annotated[str, Argument(metavar="MODEL", help="base, a run folder, a checkpoint, or a released model.")]
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Point clouds, meshes, or folders of them.")]
 Data = Annotated[str, Option(metavar="DATA", help=DATA_HELP)]
 Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis. Default: they may lie any way.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+Csv = Annotated[bool, Option("--csv", help="Print CSV in place of a table.")]
+Targets = Annotated[Path | None, Option(metavar="FILE", help="A CSV or XLSX table with a label or number per file.")]
+TargetColumn = Annotated[str | None, Option(metavar="NAME", help="Its column to learn, if several could be meant.")]
 Force = Annotated[bool, Option("--force", help="Replace an output that this command did not make.")]
 Form = Annotated[
     Literal["terminal", "markdown", "latex", "csv"],
@@ -58,6 +63,8 @@ class Files:
 @dataclass(frozen=True)
 class Training:
     data: Annotated[str | None, Option(metavar="DATA", help=DATA_HELP)] = None
+    targets: Targets = None
+    target_column: TargetColumn = None
     epochs: Annotated[int | None, Option(metavar="N", help="The length. Warm-ups and freezing scale with it.")] = None
     batch_size: Annotated[int | None, Option(metavar="N", help="Clouds per step, over all processes.")] = None
     seed: Annotated[int | None, Option(metavar="N", help="The random seed.")] = None
@@ -69,7 +76,9 @@ class Training:
         """Settings from --set, and from the options that stand for one."""
         from p2v.recipe import parse_assignments
 
-        options = {"data.name": self.data, "train.batch_size": self.batch_size, "seed": self.seed}
+        options: dict[str, Any] = {"data.name": self.data, "train.batch_size": self.batch_size, "seed": self.seed}
+        options |= {"data.targets": self.targets and os.path.realpath(self.targets.expanduser())}
+        options |= {"data.target_column": self.target_column}
         given = {key: value for key, value in options.items() if value is not None}
         return {**parse_assignments(self.assignments or []), **given}
 
@@ -95,6 +104,11 @@ class Machine:
 
         keep_freed_memory()
         return load(name, self.device, self.precision)
+
+
+def check_one_form(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise P2VError("Pass either --json or --csv, not both.")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

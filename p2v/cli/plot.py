@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from p2v.cli import display
 from p2v.cli import options as o
+from p2v.data.files.options import FileOptions
 from p2v.errors import P2VError
 from p2v.outputs import Output, OutputFolder
 from p2v.plots.canvas import picture, save
@@ -79,6 +80,8 @@ def confusion(
     data: o.Data,
     files: o.Files,
     machine: o.Machine,
+    targets: o.Targets = None,
+    target_column: o.TargetColumn = None,
     out: Picture = Path("confusion.png"),
     force: o.Force = False,
 ) -> None:
@@ -86,16 +89,16 @@ def confusion(
 
     Example: p2v plot confusion runs/modelnet40 --data modelnet40
     """
-    from p2v.experiments.evaluation import open_for, scored_shapes
+    from p2v.experiments.evaluation import honest_outputs, open_for
     from p2v.plots import results
     from p2v.tasks.classification import Classifier
 
     output, model = picture(out, "confusion", [model_name, data], force), machine.load(model_name)
     if not isinstance(model.task, Classifier):
         raise P2VError(f"{model_name} is not a classifier. Train one with: p2v finetune --task classification")
-    shapes = scored_shapes(model, open_for(model, data, files.options))
-    predicted = model.task.predicted(shapes, model.hardware)[:, 0].numpy()
-    _save(results.confusion(model.classes, shapes.labels, predicted), output)
+    store = open_for(model, data, files.options, str(targets or ""), target_column or "")
+    shapes, logits = honest_outputs(model, store)
+    _save(results.confusion(model.classes, shapes.labels, logits.argmax(1).numpy()), output)
 
 
 @app.command()
@@ -118,7 +121,7 @@ def features(
     output, model = picture(out, "features", [model_name, *paths], force), machine.load(model_name)
     shapes = _some_shapes(paths, model.inputs(files.options), count)
     inputs = [Path(shape.name) for shape in shapes]
-    colored = OutputFolder(out.parent, ".features.ply", "plot features", model_name, inputs, force)
+    colored = OutputFolder(out.parent, "plot features", model_name, inputs, force)
     _save(clouds.features(model, shapes, colored), output)
 
 
@@ -140,7 +143,8 @@ def parts(
     from p2v.plots import clouds
 
     output, model = picture(out, "parts", [model_name, *paths], force), machine.load(model_name)
-    _save(clouds.parts(model, _some_shapes(paths, model.inputs(files.options), count)), output)
+    inputs = model.inputs(files.options, FileOptions(labels=model.schema.label_column))
+    _save(clouds.parts(model, _some_shapes(paths, inputs, count)), output)
 
 
 @app.command()
@@ -159,7 +163,6 @@ def masking(
     Example: p2v plot masking chair.off --set mask.strategy=block
     """
     from p2v import recipe
-    from p2v.data.files.options import FileOptions
     from p2v.experiments.resolution import resolve
     from p2v.inference.inputs import Inputs
     from p2v.plots import clouds

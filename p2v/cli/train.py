@@ -9,6 +9,7 @@ from p2v.cli import display
 from p2v.cli import options as o
 from p2v.cli.outlook import show_outlook
 from p2v.errors import P2VError
+from p2v.tables import Table
 
 if TYPE_CHECKING:
     from p2v.experiments.plan import Plan
@@ -21,7 +22,7 @@ OptionalRecipe = Annotated[
 Start = Annotated[str | None, Option(metavar="MODEL", help="The pre-trained model to start from.")]
 Scratch = Annotated[bool, Option("--scratch", help="Start from random weights.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one under runs/.")]
-TASKS = "modelnet40, scanobjectnn, shapenetpart or, for your own data, classification or segmentation"
+TASKS = "modelnet40, scanobjectnn, shapenetpart or, for your own data, classification, regression or segmentation"
 
 
 @o.with_groups
@@ -30,6 +31,7 @@ def pretrain(
     training: o.Training,
     files: o.Files,
     machine: o.Machine,
+    checkpoint: Start = None,
     out: Out = None,
     as_json: o.Json = False,
 ) -> None:
@@ -39,7 +41,8 @@ def pretrain(
     """
     from p2v.experiments import requests
 
-    _carry_out(requests.pretraining(recipe_name, _overrides(training, files, out)), training, machine, as_json)
+    plan = requests.pretraining(recipe_name, checkpoint, _overrides(training, files, out))
+    _carry_out(plan, training, machine, as_json)
 
 
 @o.with_groups
@@ -59,9 +62,9 @@ def finetune(
     out: Out = None,
     as_json: o.Json = False,
 ) -> None:
-    """Train a classifier or a part segmenter.
+    """Learn a class or a number per shape, or a part per point.
 
-    Example: p2v finetune small-classification --data parts/ --scratch
+    Example: p2v finetune small-classification --data parts/
     """
     if not recipe_name and not task:
         raise P2VError(f"Name a recipe, such as small-classification, or pass --task: {TASKS}.")
@@ -122,7 +125,16 @@ def _carry_out(
         table.notes.append(f"Folds: {drawn} drawn from the seed." if drawn else "Folds: the published ones.")
     if as_json:
         return display.write_json(scores)
+    _show_scores(table, scores)
+
+
+def _show_scores(table: Table, scores: dict[str, Any]) -> None:
+    from p2v.experiments.report import mistakes_table
+
     display.show(table)
+    if scores.get("mistakes") and not scores.get("on_benchmark"):
+        display.write("\n")
+        display.show(mistakes_table(scores["mistakes"]))
 
 
 @o.with_groups
@@ -131,6 +143,8 @@ def evaluate(
     data: o.Data,
     files: o.Files,
     machine: o.Machine,
+    targets: o.Targets = None,
+    target_column: o.TargetColumn = None,
     votes: Annotated[int, Option(metavar="N", min=1, max=1000, help="Also average N samplings of each shape.")] = 1,
     as_json: o.Json = False,
 ) -> None:
@@ -143,9 +157,11 @@ def evaluate(
 
     with machine.started(default_precision="fp32") as hardware:
         model = o.Machine(str(hardware.device), hardware.precision).load(model_name)
-        store = evaluation.open_for(model, data, files.options)
-        scores = evaluation.evaluate(model, store, votes)
+        store = evaluation.open_for(model, data, files.options, str(targets or ""), target_column or "")
+        scores = evaluation.evaluate(model.settled(store.schema.orientation), store, votes)
     if as_json:
         return display.write_json(scores)
     shown = {key: value for key, value in scores.items() if key in model.task.metrics or key != "accuracy"}
-    display.show(scores_table(f"{model_name} on {store.name}", shown))
+    _show_scores(
+        scores_table(f"{model_name} on {store.name}", shown), shown | {"on_benchmark": store.provenance.layout}
+    )

@@ -18,7 +18,7 @@ from p2v.geometry.alignment import own_axes
 from p2v.settings import Data, Settings
 
 # points (B, W, 3); count (B,) of points before they start to repeat; label (B,); metres (B,) in the unit
-# sphere's radius; parts (B, W) and values (B, W, F) if the data has them
+# sphere's radius; parts (B, W), values (B, W, F) and number (B,) if the data has them
 Batch = dict[str, Tensor]
 
 
@@ -62,7 +62,8 @@ def collate(clouds: Sequence[dict[str, np.ndarray]], metres: Any, minimum: int, 
 def read(shapes: Subset, minimum: int, limit: int | None, width: int = 0) -> Batch:
     store = shapes.store
     batch = collate([store.cloud(row, limit) for row in shapes.rows], store.metres[shapes.rows], minimum, width)
-    return {**batch, "label": torch.from_numpy(shapes.labels)}
+    numbers = {} if store.numbers is None else {"number": torch.from_numpy(shapes.numbers).float()}
+    return {**batch, **numbers, "label": torch.from_numpy(shapes.labels)}
 
 
 def axes_of(batch: Batch, data: Data, schema: Schema) -> Tensor:
@@ -120,7 +121,7 @@ class Feeder:
         for start in range(0, len(self.shapes), 1024):
             for name, tensor in self._read(slice(start, start + 1024)).items():
                 whole[name][start : start + 1024] = tensor
-        if (schema := self.shapes.store.schema).orientation != "aligned":  # once, and not at every step
+        if (schema := self.shapes.store.schema).needs_posing:  # once, and not at every step
             pieces = whole["points"].split(32)
             whole["axes"] = torch.cat([axes_of({"points": piece}, self.data, schema) for piece in pieces])
         return whole

@@ -18,16 +18,25 @@ class Signed:
     signatures: np.ndarray
     labels: np.ndarray
     has_parts: bool = False  # which a copy gives away under any class
+    groups: np.ndarray | None = None  # as the user states them; the shapes of one count as copies
 
     @classmethod
-    def of(cls, signatures: np.ndarray, metres: np.ndarray, labels: np.ndarray, has_parts: bool) -> "Signed":
+    def of(
+        cls,
+        signatures: np.ndarray,
+        metres: np.ndarray,
+        labels: np.ndarray,
+        has_parts: bool,
+        groups: np.ndarray | None = None,
+    ) -> "Signed":
         """Where real size is known, a copy must have the same."""
-        if np.isnan(metres).any():
-            return cls(signatures, labels, has_parts)
-        return cls(np.column_stack([signatures, np.log(metres) * (REACH / SIZE_TOLERANCE)]), labels, has_parts)
+        if not np.isnan(metres).any():
+            signatures = np.column_stack([signatures, np.log(metres) * (REACH / SIZE_TOLERANCE)])
+        return cls(signatures, labels, has_parts, groups)
 
     def __getitem__(self, rows: np.ndarray) -> "Signed":
-        return Signed(self.signatures[rows], self.labels[rows], self.has_parts)
+        groups = None if self.groups is None else self.groups[rows]
+        return Signed(self.signatures[rows], self.labels[rows], self.has_parts, groups)
 
     def _among(self, known: "Signed") -> np.ndarray:
         shared = min(self.signatures.shape[1], known.signatures.shape[1])
@@ -51,6 +60,9 @@ class Signed:
         found = self._among(known)
         twins = np.flatnonzero(found >= 0)
         found[twins[self[twins].contradicted_by(known) >= 0]] = -1
+        if self.groups is not None and known.groups is not None:
+            members = {group: row for row, group in enumerate(known.groups.tolist())}
+            found = np.array([members.get(group, row) for group, row in zip(self.groups.tolist(), found)], int)
         return found
 
 
@@ -59,17 +71,37 @@ def held_out(shapes: Signed, keys: np.ndarray, share: float) -> np.ndarray:
 
     The choice goes by content, so copies stay together and added files move few others.
     """
-    group = copies_among(shapes.signatures, shapes.signatures)
-    while (group[group] != group).any():  # a copy of a copy
-        group = group[group]
-    least = keys.copy()
-    np.minimum.at(least, group, keys)
-    keys, chosen = least[group], []
-    # One shape at many sizes has one key, yet its sizes, or its classes, make it several.
-    group = np.where(shapes.contradicted_by(shapes) >= 0, np.arange(len(keys)), group)
-    alike, counts = np.unique(np.unique(np.stack([keys, group]), axis=1)[0], return_counts=True)
-    keys = np.where(np.isin(keys, alike[counts > 1]), keys ^ (group * SHUFFLE_STEP % SHUFFLE_MODULUS), keys)
+    keys, chosen = _shared_keys(shapes, keys), []
     for label in np.unique(shapes.labels):
         distinct = np.unique(keys[shapes.labels == label])
         chosen.append(distinct[: min(max(1, round(share * len(distinct))), len(distinct) - 1)])
     return np.isin(keys, np.concatenate(chosen))
+
+
+def folds_of(shapes: Signed, keys: np.ndarray, count: int) -> list[np.ndarray]:
+    """The rows of up to so many folds, over which each class is spread evenly. Copies stay together."""
+    _, first, member_of = np.unique(_shared_keys(shapes, keys), return_index=True, return_inverse=True)
+    turn = np.argsort(np.argsort(shapes.labels[first], kind="stable"))
+    return [np.flatnonzero(turn[member_of] % count == fold) for fold in range(min(count, len(first)))]
+
+
+def _shared_keys(shapes: Signed, keys: np.ndarray) -> np.ndarray:
+    """A random-looking number per shape, which its copies and its group have too."""
+    group = copies_among(shapes.signatures, shapes.signatures)
+    while (group[group] != group).any():  # a copy of a copy
+        group = group[group]
+    keys = _least_within(group, keys)
+    # One shape at many sizes has one key, yet its sizes, or its classes, make it several.
+    group = np.where(shapes.contradicted_by(shapes) >= 0, np.arange(len(keys)), group)
+    alike, counts = np.unique(np.unique(np.stack([keys, group]), axis=1)[0], return_counts=True)
+    keys = np.where(np.isin(keys, alike[counts > 1]), keys ^ (group * SHUFFLE_STEP % SHUFFLE_MODULUS), keys)
+    while shapes.groups is not None and ((merged := _least_within(shapes.groups, keys)) != keys).any():
+        keys = _least_within(keys, merged)
+    return keys
+
+
+def _least_within(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    _, first, member_of = np.unique(groups, return_index=True, return_inverse=True)
+    least = keys[first]
+    np.minimum.at(least, member_of, keys)
+    return least[member_of]

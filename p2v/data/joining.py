@@ -10,7 +10,6 @@ from p2v.data.copies import Signed, held_out
 from p2v.data.files.manifest import Manifest
 from p2v.data.files.options import FileOptions
 from p2v.data.schema import Schema, plain_class
-from p2v.data.store import count_on_side
 from p2v.errors import P2VError
 
 Record = dict[str, Any]  # of one shape: its name, split, label, size, key and parts
@@ -33,17 +32,12 @@ def join(
     parts, class_parts = _parts(shapes, labels, classes, manifest)
     names, signed = [shape["name"] for shape in shapes], Signed.of(signatures, metres, labels, bool(parts))
     labelled = np.array([bool(shape["parts"]) for shape in shapes]) if len(classes) < 2 else labels >= 0
-    splits, drawn = _splits(shapes, signed, labelled)
-    incomplete = _difference_from_published(manifest.layout, splits, min(shape["size"] for shape in shapes))
+    sides, keys = [shape["split"] for shape in shapes], np.array([shape["key"] for shape in shapes])
+    incomplete = _difference_from_published(manifest.layout, sides, min(shape["size"] for shape in shapes))
     is_benchmark = not incomplete and "sizes" in catalog.entries().get(manifest.layout or "", {})
     as_published = is_benchmark or manifest.entries[0].published
-    notes = _separate(names, signed, splits, as_published)
+    splits, drawn, notes = divided(names, sides, signed, keys, labelled, as_published)
     notes += [] if as_published else _under_two_classes(names, signed, options)
-    given = np.array([shape["split"] in ("val", "test") for shape in shapes])
-    if moved := int(given[splits.get("train", [])].sum()):
-        notes.append(
-            f"{moved:,} shapes of the val or test split have no labels, so they count as unlabelled training data."
-        )
     if "train" in splits and "test" in splits:
         lonely = [classes[label] for label in np.setdiff1d(labels[splits["test"]], [-1, *labels[splits["train"]]])]
         notes += [f"Classes with test shapes but none for training: {', '.join(lonely[:8])}."] if lonely else []
@@ -60,6 +54,7 @@ def join(
         _log_size(metres[train]) if options.units else [],
         list(options.inputs),
         _value_moments([shapes[row]["moments"] for row in train]) if options.use else [],
+        options.labels,
     )
     return Joined(schema, labels, splits, drawn, notes + incomplete)
 
@@ -85,12 +80,15 @@ def _classes(shapes: list[Record], manifest: Manifest) -> tuple[list[str], np.nd
             return manifest.classes[label]
         return None if label is None else str(label)
 
+    return classes_of([name(shape["label"]) for shape in shapes], manifest.classes)
+
+
+def classes_of(names: list[str | None], first: list[str]) -> tuple[list[str], np.ndarray]:
+    """The classes, beginning with `first`, and each name's position among them, or -1."""
     spellings: dict[str, str] = {}  # train/Chair and test/chair are one class
-    names = [name(shape["label"]) for shape in shapes]
     names = [name and spellings.setdefault(plain_class(name), name) for name in names]
     present = {name for name in names if name is not None}
-    extra = sorted(present - set(manifest.classes), key=lambda name: (len(name) * name.isdecimal(), name))
-    classes = manifest.classes + extra
+    classes = first + sorted(present - set(first), key=lambda name: (len(name) * name.isdecimal(), name))
     positions = {name: number for number, name in enumerate(classes)}
     return classes, np.array([-1 if name is None else positions[name] for name in names])
 
@@ -109,18 +107,27 @@ def _parts(
     return parts, [np.searchsorted(parts, sorted(own or parts)).tolist() for own in per_class if parts]
 
 
-def _splits(shapes: list[Record], signed: Signed, labelled: np.ndarray) -> tuple[dict[str, np.ndarray], bool]:
-    names = np.array([shape["split"] or "train" for shape in shapes], object)
-    for name in ("val", "test"):
-        if labelled.any() and not labelled[names == name].any():  # nothing there can be scored
-            names[names == name] = "train"
-    if "test" not in names:  # then the validation split is scored, and chooses nothing
-        names[names == "val"] = "test"
-    drawn = bool(labelled.any()) and set(names) == {"train"}
+def divided(
+    names: list[str],
+    stated: list[str | None],
+    signed: Signed,
+    keys: np.ndarray,
+    labelled: np.ndarray,
+    as_published: bool = False,
+) -> tuple[dict[str, np.ndarray], bool, list[str]]:
+    """The rows of each split, whether the test split had to be drawn, and what is to be said about them."""
+    sides, notes = np.array([side or "train" for side in stated], object), []
+    for side in ("val", "test"):
+        if labelled.any() and side in sides and not labelled[sides == side].any():  # nothing there can be scored
+            notes.append(f"The {side} split has no labels, so its shapes count as unlabelled training data.")
+            sides[sides == side] = "train"
+    if "test" not in sides:  # then the validation split is scored, and chooses nothing
+        sides[sides == "val"] = "test"
+    drawn = bool(labelled.any()) and set(sides) == {"train"}
     if drawn:
-        keys = np.array([shape["key"] for shape in shapes])
-        names[labelled] = np.where(held_out(signed[labelled], keys[labelled], TEST_SHARE), "test", "train")
-    return {name: np.flatnonzero(names == name) for name in sorted(set(names))}, drawn
+        sides[labelled] = np.where(held_out(signed[labelled], keys[labelled], TEST_SHARE), "test", "train")
+    splits = {side: np.flatnonzero(sides == side) for side in sorted(set(sides))}
+    return splits, drawn, _separate(names, signed, splits, as_published) + notes
 
 
 def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], as_published: bool) -> list[str]:
@@ -134,6 +141,7 @@ def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], a
         if len(found := np.flatnonzero(copies >= 0)):
             outcome = "as published" if as_published else f"so they are left out of {earlier}"
             example = f"{names[others[copies[found[0]]]]} is a copy of {names[rows[found[0]]]}"
+            example += "" if signed.groups is None else ", or in its group"
             notes.append(f"{len(found):,} of the {earlier} shapes also occur in {later}, {outcome}: {example}.")
         if not as_published:
             splits[earlier] = rows[copies < 0]
@@ -149,9 +157,10 @@ def _under_two_classes(names: list[str], signed: Signed, options: FileOptions) -
     return [f"{len(found):,} shapes also occur under another class, such as {example}. All are kept. {remedy}."]
 
 
-def _difference_from_published(layout: str | None, splits: dict[str, np.ndarray], fewest_points: int) -> list[str]:
+def _difference_from_published(layout: str | None, sides: list[str | None], fewest_points: int) -> list[str]:
     entry = catalog.entries().get(layout or "", {})
-    found, points = [count_on_side(splits, side) for side in ("train", "test")], entry.get("points", 0)
+    found = [sum((side or "train").endswith(wanted) for side in sides) for wanted in ("train", "test")]
+    points = entry.get("points", 0)
     if "sizes" not in entry or (found == entry["sizes"] and fewest_points >= points):
         return []
     ours, theirs = ("{:,} / {:,} shapes".format(*counts) for counts in (found, entry["sizes"]))

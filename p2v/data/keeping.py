@@ -146,7 +146,7 @@ def _write_shard(job: tuple[Path, dict[str, Entry]]) -> Readings:
     for key, entry in entries.items():
         for shape in read(entry, identify=True):
             readings[key].append(_record(shape, row=len(clouds)))
-            clouds += [shape.cloud] if shape.cloud else []
+            clouds += [dataclasses.replace(shape.cloud, surface=None)] if shape.cloud else []
     arrays: Any = _concatenated([cloud.arrays() for cloud in clouds], any(cloud.parts is not None for cloud in clouds))
     with replacing(shard.with_suffix(".npz")) as temporary, temporary.open("wb") as file:
         np.savez(

@@ -10,6 +10,8 @@ from p2v.data import shelf
 from p2v.data.benchmarks import catalog
 from p2v.data.files import arrays
 from p2v.data.files.options import NOTHING, FileOptions
+from p2v.data.generated.store import NAME as GENERATED
+from p2v.data.generated.store import GeneratedStore
 from p2v.data.home import data_home
 from p2v.data.source import Source, preparing
 from p2v.data.store import UNNAMED, Provenance, Store
@@ -18,7 +20,7 @@ from p2v.progress import notice
 
 
 def exists(data: str) -> bool:
-    return bool(data) and (os.path.exists(os.path.expanduser(data)) or bool(shelf.standing_for(data)))
+    return data == GENERATED or bool(data and (os.path.exists(os.path.expanduser(data)) or shelf.standing_for(data)))
 
 
 def open_data(data: str, given: FileOptions = NOTHING, assumed: FileOptions = NOTHING, wanted: str = "") -> Store:
@@ -30,6 +32,8 @@ def open_data(data: str, given: FileOptions = NOTHING, assumed: FileOptions = NO
 
 
 def _open(data: str, given: FileOptions, assumed: FileOptions, wanted: str) -> Store:
+    if data == GENERATED:
+        return _as_it_is(GeneratedStore(), given)
     path, name = Path(data).expanduser(), shelf.standing_for(data)
     if not exists(data):
         raise P2VError(describe_missing(data))

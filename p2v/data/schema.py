@@ -2,14 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from p2v.data.files.options import POOL, FileOptions
 from p2v.errors import P2VError
 
 SIZE_MARGIN = 2
-_ADDED_IN_VERSION_2 = ("orientation", "units", "log_size", "use", "value_moments")
+_ADDED_IN_VERSION_2 = ("orientation", "units", "log_size", "use", "value_moments", "numbers")
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,33 @@ class Schema:
     up: str | None = None  # the files' up axis, which was turned to y. None: unknown, and left alone
     pool: int = POOL  # sampling chooses among this many points of a cloud
     benchmark: str | None = None  # set only if the data has the published sizes
-    orientation: str = "aligned"  # or "upright", facing any way, or "any"
+    # Or "upright", facing any way, or "any". A model that has learned all three is "open": its files decide.
+    orientation: str = "aligned"
     units: str | None = None  # of the files, if real size is an input
     log_size: list[float] = field(default_factory=list)  # of the radius in metres: mean, deviation, least, most
     use: list[str] = field(default_factory=list)  # further inputs per point
     value_moments: list[list[float]] = field(default_factory=list)  # the mean and deviation of each of their numbers
+    label_column: str | None = None  # the --labels of the training files
+    numbers: dict[str, float] = field(default_factory=dict)  # how a regression's targets are scaled
+
+    @property
+    def needs_posing(self) -> bool:
+        return self.orientation in ("upright", "any")
+
+    def settled(self, orientation: str, up: str | None = None) -> "Schema":
+        """For files that lie like this. Only an open orientation gives way."""
+        return replace(self, orientation=orientation, up=up) if self.orientation == "open" else self
 
     def essentials(self) -> dict[str, Any]:
         """For a fingerprint, which must stay that of format version 1 for data that it could describe."""
         optional = {key: value for key, value in vars(Schema()).items() if key in _ADDED_IN_VERSION_2}
-        return {key: value for key, value in vars(self).items() if (key, value) not in optional.items()}
+        facts = {key: value for key, value in vars(self).items() if key != "label_column"}
+        return {key: value for key, value in facts.items() if (key, value) not in optional.items()}
 
     def requirements(self) -> FileOptions:
         """How files must be read for this model, whatever is said about them."""
-        return FileOptions(aligned=self.orientation == "aligned", use=",".join(self.use))
+        aligned = None if self.orientation == "open" else self.orientation == "aligned"
+        return FileOptions(aligned=aligned, use=",".join(self.use))
 
     def assumptions(self) -> FileOptions:
         """Files of which nothing is known are taken to be like the training files."""
@@ -43,7 +56,10 @@ class Schema:
         """What is taken for granted about files, when only this much is said about them."""
         like_training = "like the model's training files"
         up = said.up or (f"{self.up}, {like_training} (change it with --up)" if self.up else "unknown")
-        lines = ["Orientation: any." if self.orientation == "any" else f"Up axis: {up}."]
+        lies_any_way = self.settled(said.orientation).orientation == "any"
+        lines = ["Orientation: any." if lies_any_way else f"Up axis: {up}."]
+        if said.units and not self.units and self.orientation != "open":
+            lines.append("Real size is no input of this model.")
         if self.units and not said.units:
             lines.append(
                 f"Units: {self.units}, {like_training}, unless a file states its own (change them with --units)."
@@ -64,7 +80,7 @@ class Schema:
 
     def check_up(self, up: str | None, name: str) -> None:
         """Shapes of unknown axis were never turned, so they match only others that were not."""
-        if self.orientation == "any":
+        if self.orientation in ("any", "open"):
             return
         if self.up is None and up in ("x", "z"):
             raise P2VError(

@@ -19,6 +19,7 @@ from p2v.data.files.listing import LABEL_SUFFIXES, list_shapes, require_shapes, 
 from p2v.data.files.manifest import Manifest, stamp
 from p2v.data.files.options import POOL, FileOptions
 from p2v.data.files.reading import SUFFIXES, format_of
+from p2v.data.files.split_names import with_split_words
 from p2v.data.home import data_home
 from p2v.data.keeping import build
 from p2v.data.store import Provenance, Store
@@ -42,8 +43,11 @@ class Source:
             self.files += [self.path.with_name(name) for name in _SHAPENET_LISTS if self.path.with_name(name).is_file()]
         self.loose = list_shapes(self.files, self.path if self.is_folder else None, given)
         content = [path for path in self.files if format_of(path) in _CONTENT or "file_list" in path.name]
-        outputs = set(self.loose.own_outputs)
-        watched = [path for path in content if path not in outputs] if self.is_folder else self.files
+        tables = [
+            path for path in self.loose.lists if path.suffix.lower() != ".txt" and not with_split_words({path.stem})
+        ]
+        ignored = {*self.loose.own_outputs, *tables}
+        watched = [path for path in content if path not in ignored] if self.is_folder else self.files
         self.signature = digest([[os.fspath(path), stamp(path)] for path in watched])
         self.scratch = data_home() / "partial" / digest(str(self.path))
 

@@ -2,19 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from p2v.data.benchmarks.catalog import fold_name
-from p2v.data.copies import Signed, held_out
+from p2v.data.copies import Signed, folds_of, held_out
 from p2v.data.schema import Schema, plain_class
 from p2v.data.store import Store
 from p2v.errors import P2VError
 from p2v.settings import Settings
 
 FEWSHOT_TEST_SHAPES = 20
+ENOUGH_TO_HOLD_OUT = 500  # shapes. A fifth of fewer leaves an accuracy open by ten points and more
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,19 @@ class Subset:
     @property
     def signed(self) -> Signed:
         store, rows = self.store, self.rows
-        return Signed.of(store.signatures[rows], store.metres[rows], store.labels[rows], bool(store.schema.parts))
+        groups = None if store.groups is None else store.groups[rows]
+        return Signed.of(
+            store.signatures[rows], store.metres[rows], store.labels[rows], bool(store.schema.parts), groups
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [self.store.names[row] for row in self.rows]
+
+    @property
+    def numbers(self) -> np.ndarray:
+        assert self.store.numbers is not None
+        return self.store.numbers[self.rows]
 
     def _positions_in(self, classes: list[str]) -> np.ndarray:
         """Each shape's class among other classes, by name; -1 if it has none, or they lack it."""
@@ -69,18 +82,21 @@ class Subset:
         signatures = signed.signatures.astype("<f4").tobytes().hex()
         return {"signatures": signatures, "labels": signed.labels.tolist(), "classes": self.store.schema.classes}
 
+    def rows_in(self, memento: dict[str, Any]) -> np.ndarray:
+        """For each shape, the row of a copy among a memento's shapes, or -1."""
+        if "keys" in memento:  # format version 1, which kept no order
+            return np.isin(self.store.keys[self.rows], memento["keys"]) - 1
+        labels = np.array(memento["labels"])
+        known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f4").reshape(len(labels), -1), labels)
+        return dataclasses.replace(self.signed, labels=self._positions_in(memento["classes"])).copies_in(known)
+
     def occur_in(self, mementos: list[dict[str, Any]]) -> np.ndarray:
+        """Whether each shape, a copy of it or another of its group is among theirs."""
         found = np.zeros(len(self), bool)
         for memento in mementos:
-            if "keys" in memento:  # format version 1
-                found |= np.isin(self.store.keys[self.rows], memento["keys"])
-                continue
-            labels = np.array(memento["labels"])
-            known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f4").reshape(len(labels), -1), labels)
-            found |= (
-                dataclasses.replace(self.signed, labels=self._positions_in(memento["classes"])).copies_in(known) >= 0
-            )
-        return found
+            found |= self.rows_in(memento) >= 0
+        groups = self.store.groups
+        return found if groups is None else np.isin(groups[self.rows], groups[self.rows][found])
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,7 @@ class Splits:
     test: Subset
     schema: Schema
     published_fold: bool = False
+    folds: list[np.ndarray] = field(default_factory=list)  # of `train`, if cross-validation stands in for `test`
 
 
 Usable = Callable[[Subset], Subset]  # the shapes that have the labels which a task needs
@@ -100,6 +117,11 @@ def select(store: Store, settings: Settings, usable: Usable) -> Splits:
     if data.way:
         return _fold(store, settings, usable)
     train, val, test = (usable(Subset.of(store, name)) for name in ("train", "val", "test"))
+    is_all_there_is = store.provenance.split_is_drawn and not (
+        data.holdout or data.labels_per_class or data.fraction < 1
+    )
+    if settings.eval.folds and is_all_there_is and len(train) + len(test) < ENOUGH_TO_HOLD_OUT:
+        return _for_cross_validation(usable(Subset.of(store, "train", "test")), settings.eval.folds)
     if data.holdout and train:
         held = held_out(train.signed, store.keys[train.rows], data.holdout)
         train, test = train[~held], train[held]
@@ -110,6 +132,12 @@ def select(store: Store, settings: Settings, usable: Usable) -> Splits:
     if not len(train):
         raise P2VError(f"{store.name} has no training shapes. Put some under train/, or drop the split folders.")
     return Splits(train, val, test, store.schema)
+
+
+def _for_cross_validation(shapes: Subset, count: int) -> Splits:
+    shapes = shapes[np.argsort(shapes.store.keys[shapes.rows], kind="stable")]  # so that names make no difference
+    folds = folds_of(shapes.signed, shapes.store.keys[shapes.rows], count)
+    return Splits(shapes, shapes[:0], shapes[:0], shapes.store.schema, folds=folds if len(folds) > 1 else [])
 
 
 def _per_class(shapes: Subset, count: int, random: np.random.Generator) -> Subset:

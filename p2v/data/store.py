@@ -21,7 +21,7 @@ from p2v.errors import P2VError
 from p2v.files import FORMAT_VERSION, check_version
 
 UNNAMED = "@"  # begins the file name of a store that has no name of its own
-_ORIENTATIONS = {"aligned": "aligned", "upright": "facing any way", "any": "in any orientation"}
+_ORIENTATIONS = {"aligned": "aligned", "upright": "facing any way", "any": "in any orientation", "open": "in all poses"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ def _opened(path: Path) -> Iterator[h5py.File]:
 
 
 class Store:
+    # Only a table gives these: see data/targets.py.
+    numbers: np.ndarray | None = None
+    groups: np.ndarray | None = None  # shapes with the same number stay on one side of a split
+    targets_digest: str | None = None
+
     def __init__(self, path: Path) -> None:
         self.path, self.provenance = path, Provenance.of(path)
         self.is_named = not path.name.startswith(UNNAMED)
@@ -103,13 +108,13 @@ class Store:
             return json.loads(file["readings"][()]) if "readings" in file else {}
 
     def count(self, side: str) -> int:
-        return count_on_side(self.splits, side)
+        """Over all few-shot folds, if there are any."""
+        return sum(len(rows) for name, rows in self.splits.items() if name.endswith(side))
 
     def description(self, most_files: int = 3) -> list[str]:
         schema, skipped = self.schema, self.provenance.skipped
-        test = "drawn for testing" if self.provenance.split_is_drawn else "test"
-        words = {"train": "train", "val": "val", "test": test}
-        sides = ", ".join(f"{self.count(side):,} {word}" for side, word in words.items() if self.count(side))
+        sides = ", ".join(f"{self.count(side):,} {side}" for side in ("train", "val", "test") if self.count(side))
+        sides = "no test split given" if self.provenance.split_is_drawn else sides
         facts = [f"{counted(len(self.sizes), 'shape')} ({sides})"]
         facts += [counted(len(schema.classes), "class", "es")] if schema.classes else []
         facts += [counted(len(schema.parts), "part")] if schema.parts else []
@@ -122,11 +127,6 @@ class Store:
         if len(skipped) > most_files:
             lines.append(f"Skipped: {len(skipped) - most_files:,} more. `p2v data preprocess` lists them all.")
         return lines
-
-
-def count_on_side(splits: dict[str, np.ndarray], side: str) -> int:
-    """Over all few-shot folds, if there are any."""
-    return sum(len(rows) for name, rows in splits.items() if name.endswith(side))
 
 
 def _mapped(dataset: h5py.Dataset, path: Path) -> np.ndarray:

@@ -35,7 +35,7 @@ def view(batch: Batch, data: Data, schema: Schema, augment: Augment | None = Non
 def _view(batch: Batch, data: Data, schema: Schema, augment: Augment | None) -> Batch:
     seen = _random_sample(batch, data) if augment else _fixed_sample(batch, data, schema.pool)
     points, turn = seen["points"], None
-    if schema.orientation != "aligned":
+    if schema.needs_posing:
         turn = _pose(points, batch["axes"] if "axes" in batch else axes_of(batch, data, schema), schema, bool(augment))
         points = points @ turn.mT
     if schema.units:

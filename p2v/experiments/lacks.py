@@ -13,6 +13,7 @@ from p2v.data.store import Store
 from p2v.errors import P2VError, extra_command
 from p2v.experiments.resolution import task_of
 from p2v.experiments.stage import Stage
+from p2v.inference import locating
 from p2v.progress import notice
 from p2v.training.run import RUNS, defining, runs_under
 
@@ -40,8 +41,8 @@ def describe_lacks(stages: list[Stage], root: Path) -> str:
     for start in dict.fromkeys(stage.start for stage in stages if isinstance(stage.start, str)):
         if start == NO_START:
             lacks.append(_starts(root))
-        elif not Path(start).expanduser().exists() and start not in catalog.content()["models"]:
-            lacks.append(f"There is no model {start}. Pass a run folder, a checkpoint, or a name from: p2v data list")
+        elif not locating.exists(start):
+            lacks.append(f"There is no model {start}. Pass base, a run, a checkpoint, or a name from: p2v data list")
     return "\n".join(lacks)
 
 

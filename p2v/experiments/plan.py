@@ -10,6 +10,7 @@ from p2v.data.benchmarks import catalog
 from p2v.data.files.options import FileOptions
 from p2v.data.naming import exists
 from p2v.data.store import Store
+from p2v.data.targets import with_targets
 from p2v.errors import P2VError, explain
 from p2v.experiments.evaluation import open_described
 from p2v.experiments.lacks import NO_START, describe_lacks
@@ -59,7 +60,7 @@ class Plan:
             refuse_ignored(recipe)
         # Lengths are compared at some size of data, since steps leave them open.
         asked = defining(recipe.settings(steps_per_epoch=1))
-        key = digest([asked, stage.data, start.request if isinstance(start, Stage) else start, str(out)])
+        key = digest([asked, stage.data, stage.targets, start.request if isinstance(start, Stage) else start, str(out)])
         return self._stages.setdefault(key, stage)
 
     def lacks(self) -> str:
@@ -84,7 +85,8 @@ class Plan:
             run, kept = stopped
             if kept:
                 notice(f"{run.folder} goes on with the data that it began with.")
-            runner = Runner(stage, Store(kept) if kept else self._store(stage, parent), parent, run.settings())
+            store = with_targets(Store(kept), stage.targets) if kept else self._store(stage, parent)
+            runner = Runner(stage, store, parent, run.settings())
             if not run.obstacle(runner.record):
                 return runner
         return Runner(stage, self._store(stage, parent), parent)
@@ -93,7 +95,7 @@ class Plan:
         """Only shapes that are said to be aligned, but not how, are taken to stand like the parent's."""
         up = parent.checkpoint.schema.assumptions().up if parent and stage.files.aligned else None
         assumed = FileOptions(up=up).or_else(task_of(stage.recipe).file_options)
-        return self._open(stage.data, stage.files, assumed, stage.benchmark)
+        return self._open(stage.data, stage.files, assumed, stage.benchmark, stage.targets)
 
     def _can_start(self, stage: Stage) -> bool:
         """Whether its starting weights are here."""
@@ -113,7 +115,9 @@ class Plan:
     def _outlook(self, stage: Stage, earlier: Settings | None) -> Outlook:
         if self._can_start(stage) and (self._stopped(stage) or exists(stage.data)):
             runner = self._runner(stage)
-            work = work_of(runner.settings, len(runner.data.train), len(runner.data.test))
+            work = work_of(runner.settings, len(runner.data.train), len(runner.data.test)) * (
+                1 + len(runner.data.folds)
+            )
             run = runner.existing(self.root)
             if run and run.finished:
                 self.runs[stage] = run

@@ -17,6 +17,7 @@ from p2v.training.run import FIRST_REPEAT, RUNS, Run, defining, runs_under
 
 BEST_ON_TEST = "Best on test is the paper's protocol: the test split chooses the epoch, which flatters."
 NOT_COMPARABLE = "Not comparable with the paper: it used other data or settings."
+MAX_MISTAKES = 25
 MAX_DIFFERENCES = 4  # shown to a person; CSV has them all
 
 
@@ -32,22 +33,20 @@ def scores_table(title: str, scores: dict[str, Any]) -> Table:
     best_on_test = scores.get("best_on_test") if scores.get("on_benchmark") else None
     columns = {"p2v": scores, "Best on test": best_on_test, "Paper": scores.get("paper")}
     shown = {name: column for name, column in columns.items() if column}
-    titles = {key: title for key, title in tasks.metric_titles().items() if key in scores}
-    rows = [[title, *(figure(column, key) for column in shown.values())] for key, title in titles.items()]
-    if "correct" not in scores and len(scores.get("per_class", ())) > 1:
-        blank = [""] * (len(shown) - 1)
-        rows += [
-            [f"  {name}", figure({"score": score}, "score"), *blank] for name, score in scores["per_class"].items()
-        ]
-    notes = []
-    if "correct" in scores and "runs" not in scores:
-        notes.append(f"In percent; {scores['correct']:,} of {scores['count']:,} correct.")
-    elif "count" in scores:
-        runs = len(scores.get("runs", ()))
-        spread = f", as mean ± deviation over {runs} runs" if runs > 1 else ""
-        when = {True: ", at the epoch that validation chose", False: ", after the last epoch"}
-        epoch = when[scores["chosen_by_validation"]] if "chosen_by_validation" in scores else ""
-        notes.append(f"Percent on {scores['count']:,} shapes{epoch}{spread}.")
+    titles = tasks.metric_titles()
+    by_shape = ("instance_miou", "class_miou") if "pooled_miou_interval" in scores else ()
+    keys = [key for key in scores if key in titles and key not in by_shape]
+    rows = [[titles[key], *(figure(column, key) for column in shown.values())] for key in keys]
+    header = ["", *shown]
+    if not scores.get("comparable") and any(f"{key}_interval" in scores for key in keys):
+        header.append("95% interval")
+        for row, key in zip(rows, keys):
+            row.append(" to ".join(figure({key: end}, key) for end in scores.get(f"{key}_interval", ())))
+    details = {f"part {part}": score for part, score in scores.get("per_part", {}).items()}
+    details = details or ({} if "correct" in scores else scores.get("per_class", {}))
+    for name, score in details.items() if len(details) > 1 else ():
+        rows.append([f"  {name}", figure({"score": score}, "score"), *[""] * (len(header) - 2)])
+    notes = [_what_was_scored(scores, in_percent=not any(map(tasks.is_amount, keys)))] if "count" in scores else []
     if "token_rank" in scores:
         notes.append(f"Features: {describe({k: v for k, v in scores.items() if k != 'probe_accuracy'})}.")
     if "Best on test" in shown:
@@ -56,7 +55,28 @@ def scores_table(title: str, scores: dict[str, Any]) -> Table:
         notes.append(f"{scores['skipped_steps']:,} steps were skipped because they were not finite.")
     if scores.get("skipped_files"):
         notes.append(f"Incomplete: {scores['skipped_files']:,} of the data's files could not be read.")
-    return Table(title, ["", *shown], rows, notes)
+    return Table(title, header, rows, notes)
+
+
+def _what_was_scored(scores: dict[str, Any], in_percent: bool) -> str:
+    shapes, runs = f"{scores['count']:,} shapes", len(scores.get("runs", ()))
+    words = [f"Percent on {shapes}" if in_percent else f"On {shapes}"]
+    words += [f"{scores['correct']:,} correct"] if "correct" in scores else []
+    if "cross_validation_folds" in scores:
+        words.append(f"by cross-validation in {scores['cross_validation_folds']} folds")
+    elif "chosen_by_validation" in scores:
+        words.append("at the epoch that validation chose" if scores["chosen_by_validation"] else "after the last epoch")
+    words += [f"as mean ± deviation over {runs} runs"] if runs > 1 else []
+    return f"{', '.join(words)}."
+
+
+def mistakes_table(mistakes: list[dict[str, Any]]) -> Table:
+    def cell(key: str, value: Any) -> str:
+        return value if isinstance(value, str) else Figure(format(value, ".0%" if key == "probability" else ".4g"))
+
+    rows = [[cell(*entry) for entry in mistake.items()] for mistake in mistakes[:MAX_MISTAKES]]
+    notes = [f"--json lists all {len(mistakes):,}."] if len(mistakes) > len(rows) else []
+    return Table("To check: wrong answers, the likeliest mislabels first", list(mistakes[0]), rows, notes)
 
 
 def cell_runs(record: Path, cell: dict[str, Any]) -> list[Run]:
@@ -111,7 +131,7 @@ def runs_table(runs: list[Run], for_machines: bool) -> Table:
         scores = summarize(finished) if finished else {}
         task = tasks.kind_of(group[0].settings())
         seconds = sum(run.results()["seconds"] for run in finished)
-        result = task.metrics[task.headline()] if task.headline() in scores else "finished"
+        result = task.metrics.get(task.headline(scores), "finished")
         if for_machines:
             settings = [str(defining(group[0].settings()).get(key, "")) for key in keys]
         else:
@@ -127,7 +147,7 @@ def runs_table(runs: list[Run], for_machines: bool) -> Table:
                 record["parent"]["name"] if record["parent"] else "scratch",
                 *settings,
                 result if finished else f"{group[0].progress():.0%} done",
-                figure(scores, task.headline()),
+                figure(scores, task.headline(scores)),
                 Figure(duration(seconds), seconds) if finished else Figure(""),
             ]
         )

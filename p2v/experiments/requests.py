@@ -10,6 +10,7 @@ from p2v.errors import P2VError
 from p2v.experiments.lacks import default_start
 from p2v.experiments.plan import Plan
 from p2v.experiments.resolution import task_of
+from p2v.progress import notice
 from p2v.recipe import Recipe
 from p2v.settings import Settings
 from p2v.training.run import RUNS
@@ -25,9 +26,9 @@ class Overrides:
     out: Path | None
 
 
-def pretraining(name: str, asked: Overrides) -> Plan:
+def pretraining(name: str, start: str | None, asked: Overrides) -> Plan:
     plan, chosen = Plan(RUNS, asked.files), recipe.load(name).changed(asked.changes, epochs=asked.epochs)
-    plan.add(chosen.name, chosen, None, asked.out)
+    plan.add(chosen.name, chosen, start or chosen.settings().start or None, asked.out)
     return plan
 
 
@@ -77,12 +78,18 @@ def _repeated(chosen: Recipe, start: str | None, scratch: bool, repeats: dict[st
     if not scratch and "train.scratch_learning_rate" in asked.changes:
         raise P2VError("A run from a checkpoint would ignore train.scratch_learning_rate. Set train.learning_rate.")
     plan, settings = Plan(RUNS, asked.files), chosen.settings()
-    start = None if scratch else start or default_start()
+    start = None if scratch else start or _own_start(chosen) or default_start()
     name = finetuning_name(chosen.name, settings) + "-scratch" * scratch
     for repeat, change in repeats.items():
         out = asked.out / repeat if asked.out and len(repeats) > 1 else asked.out
         plan.add(f"{name}-{repeat}" if settings.data.way else name, chosen.changed(change), start, out)
     return plan
+
+
+def _own_start(chosen: Recipe) -> str:
+    if start := chosen.settings().start:
+        notice(f"{chosen.name} starts from {start}. Choose otherwise with --checkpoint or --scratch.")
+    return start
 
 
 def finetuning_name(name: str, settings: Settings) -> str:

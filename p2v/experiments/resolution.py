@@ -27,7 +27,7 @@ def resolve(recipe: Recipe, parent: Settings | None, shapes: int | None = None, 
         rate = settings.train.scratch_learning_rate or settings.train.learning_rate
         follows = {"train.learning_rate": rate, "train.frozen_epochs": 0.0}
     else:
-        follows = {f"model.{size}": getattr(parent.model, size) for size in (*SIZES, "patch_size")}
+        follows = {f"model.{size}": getattr(parent.model, size) for size in (*SIZES, "patch_size", "mean_of_blocks")}
         for size in SIZES:
             ours, theirs = getattr(settings.model, size), getattr(parent.model, size)
             if f"model.{size}" in given and ours != theirs:

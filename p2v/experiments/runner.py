@@ -17,14 +17,17 @@ from p2v import __version__, distributed, tasks
 from p2v.data import shelf
 from p2v.data.store import Store
 from p2v.errors import P2VError
-from p2v.experiments.evaluation import unseen
+from p2v.experiments.evaluation import is_unseen, unseen
+from p2v.experiments.holding_out import forget_folds, trust_from_folds, trust_from_split
 from p2v.experiments.resolution import resolve, task_of
 from p2v.experiments.stage import Stage
+from p2v.fast.compiling import uncompiled
 from p2v.files import locked
 from p2v.hardware import Hardware
 from p2v.inference.locating import read_model
 from p2v.progress import notice
 from p2v.settings import Settings
+from p2v.tasks.task import Metrics
 from p2v.training.checkpoint import Checkpoint
 from p2v.training.loop import Trainer
 from p2v.training.run import Run, defining, identity, recorded_runs
@@ -63,6 +66,7 @@ class Runner:
                 "source": store.provenance.source,
                 "layout": store.provenance.layout,
                 "fingerprint": store.provenance.fingerprint,
+                "targets": store.targets_digest,
             },
             "parent": parent and {"name": parent.name, "digest": parent.digest},
         }
@@ -136,9 +140,8 @@ class Runner:
         if hardware.cuda:  # an earlier run's captured step and resident data still hold the card's memory
             gc.collect()
             torch.cuda.empty_cache()
-        task = tasks.build(settings, data.schema)
+        task = self._fresh(settings)
         if parent:
-            task.adopt(parent.checkpoint.backbone, parent.checkpoint.schema.use)
             val, test = (unseen(shapes, parent.checkpoint) for shapes in (data.val, data.test))
             data = dataclasses.replace(data, val=val, test=test)
         entry: dict[str, Any] = {"settings": settings.flat(), "benchmark": data.schema.benchmark}
@@ -147,12 +150,37 @@ class Runner:
         lineage = [*((parent.checkpoint.lineage or [{}]) if parent else []), entry]
         trainer = Trainer(task, data, run, hardware, lineage)
         results = trainer.fit(report)
+        if task.targets:
+            results = self._judged(trainer, results)
         results |= {
             "clouds_per_second": trainer.total * trainer.feeder.batch_size / results["seconds"],
             "skipped_files": len(self.store.provenance.skipped),
             "lineage": [{key: entry.get(key) for key in ("settings", "benchmark")} for entry in lineage],
         }
         distributed.from_first(lambda: trainer.finish(results))
+        distributed.from_first(lambda: forget_folds(run))
+
+    def _fresh(self, settings: Settings) -> tasks.Task:
+        task = tasks.build(settings, self.data.schema)
+        if self.parent:
+            task.adopt(self.parent.checkpoint.backbone, self.parent.checkpoint.schema.use)
+        return task
+
+    def _judged(self, trainer: Trainer, results: Metrics) -> Metrics:
+        """Give the model its trust, and the results the scores of any cross-validation."""
+        task, data, hardware = trainer.task, trainer.data, trainer.hardware
+        with uncompiled(hardware.cuda):
+            if not data.folds:
+                task.trust = trust_from_split(task, data, hardware)
+                # The mistakes' probabilities are now calibrated.
+                is_listed = results.get("mistakes") and not data.schema.benchmark
+                return results | (task.score(data.test, Hardware(hardware.device, "fp32")) if is_listed else {})
+            trainer.save(resumable=True)
+            task.trust = trust_from_folds(task, data, hardware, trainer.run, self._fresh)
+        is_new = is_unseen(data.train, self.parent.checkpoint) if self.parent else np.ones(len(data.train), bool)
+        assert task.trust.held_out is not None
+        scores = task.scores_of(data.train[is_new], task.trust.held_out[is_new]) if is_new.any() else {}
+        return scores | results | {"cross_validation_folds": len(data.folds)}
 
     def _mention_surprises(self) -> None:
         ours = defining(self.settings)
@@ -163,6 +191,10 @@ class Runner:
                     f"The recipe has changed since this run began. It keeps its own settings, such as "
                     f"{', '.join(changed[:3])}; for the new ones, pass another --out."
                 )
+        if self.data.folds:
+            notice(f"Too few shapes to hold any out: {len(self.data.folds)} more trainings will score the model.")
+        elif self.store.provenance.split_is_drawn and self.data.test:
+            notice(f"{len(self.data.test):,} shapes are held out for testing.")
         schema, unused = self.store.schema, self.store.provenance.unused
         if unused:
             notice(

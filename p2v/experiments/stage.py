@@ -6,6 +6,8 @@ from typing import Any
 
 from p2v.data.benchmarks import catalog
 from p2v.data.files.options import FileOptions
+from p2v.data.targets import NO_TARGETS, Targets
+from p2v.experiments.resolution import task_of
 from p2v.files import digest
 from p2v.recipe import Recipe
 from p2v.training.run import Run, recorded_runs
@@ -27,6 +29,15 @@ class Stage:
     @property
     def data(self) -> str:
         return self.recipe.settings().data.name
+
+    @property
+    def targets(self) -> Targets:
+        data = self.recipe.settings().data
+        return (
+            Targets(data.targets, data.target_column, task_of(self.recipe).targets == "numbers")
+            if data.targets
+            else NO_TARGETS
+        )
 
     @property
     def benchmark(self) -> str:

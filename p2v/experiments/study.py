@@ -138,7 +138,8 @@ def _column(about: ColumnTable, study: Path) -> Column:
         return Column("", about, None)
     own = recipe.load(recipe.find(about.recipe, study)).changed(dict(flatten(about.set)), str(study))
     if about.metric not in (*task_of(own).metrics, "seconds"):
-        raise P2VError(f"{study}: {about.recipe} has no {about.metric}. Set `metric` to {task_of(own).headline()}.")
+        choices = ", ".join(task_of(own).metrics)
+        raise P2VError(f"{study}: {about.recipe} has no {about.metric}. Set `metric` to one of: {choices}.")
     return Column(finetuning_name(own.name, own.settings()), about, own)
 
 

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from p2v import tasks
 from p2v.files import digest
 from p2v.tables import Figure
@@ -21,8 +23,9 @@ def grouped(runs: Iterable[Run]) -> list[list[Run]]:
 def mean_and_deviation(results: Sequence[dict[str, Any]]) -> dict[str, float]:
     """Each score's mean, and its sample deviation as `NAME_std` if there are several."""
     summary = {}
-    for key in (*tasks.metric_titles(), "seconds"):
-        if values := [result[key] for result in results if key in result]:
+    for key in dict.fromkeys(key for result in results for key in result):
+        if key in (*tasks.metric_titles(), "seconds"):
+            values = [result[key] for result in results if key in result]
             summary[key] = statistics.fmean(values)
             if len(values) > 1:
                 summary[f"{key}_std"] = statistics.stdev(values)
@@ -33,7 +36,12 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     results = [run.results() for run in runs]
     summary = {key: value for key, value in results[0].items() if key != "lineage"}
     if len(results) > 1:
-        summary = {key: summary[key] for key in ("count", "chosen_by_validation", "skipped_files") if key in summary}
+        alike = ("count", "chosen_by_validation", "skipped_files", "cross_validation_folds")
+        intervals = [
+            key for key in summary if key.endswith("_interval")
+        ]  # seeds share their shapes, so it is no narrower
+        summary = {key: summary[key] for key in alike if key in summary}
+        summary |= {key: np.mean([result[key] for result in results if key in result], 0).tolist() for key in intervals}
     summary |= mean_and_deviation(results)
     if "best_on_test" in results[0]:
         summary["best_on_test"] = mean_and_deviation([result["best_on_test"] for result in results])
@@ -41,11 +49,11 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def figure(scores: dict[str, Any], key: str) -> Figure:
-    """In percent, as `87.5` or `87.5 ± 0.3`. Seconds stay seconds."""
+    """As `87.5` or `87.5 ± 0.3`. Shares are in percent."""
     if scores.get(key) is None:
         return Figure("")
-    scale, digits = (1, 0) if key == "seconds" else (100, 1)
+    scale, form = (1, ".0f") if key == "seconds" else (1, ".3g") if tasks.is_amount(key) else (100, ".1f")
     value, deviation = scores[key] * scale, scores.get(f"{key}_std")
     if deviation is None:
-        return Figure(f"{value:.{digits}f}", value)
-    return Figure(f"{value:.{digits}f} ± {deviation * scale:.{digits}f}", value, deviation * scale)
+        return Figure(f"{value:{form}}", value)
+    return Figure(f"{value:{form}} ± {deviation * scale:{form}}", value, deviation * scale)

@@ -33,11 +33,11 @@ REWRITES: dict[type[nn.Module], tuple[type[nn.Module], str]] = {
     Tokenizer: (FastTokenizer, "12240437ea7f29f6"),
     Block: (FastBlock, "5ebb2199caac3e14"),
     Transformer: (FastTransformer, "88bc01bf54847448"),
-    Backbone: (FastBackbone, "c6223279ed72d7b8"),
-    PartHead: (FastPartHead, "9d7e1760614faac0"),
+    Backbone: (FastBackbone, "0f1dd88426c11e73"),
+    PartHead: (FastPartHead, "8cde22d04ebfe523"),
 }
 _LAYERS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: FastLinear, nn.BatchNorm1d: GlobalBatchNorm}
-_CALLED_AS_THEY_ARE = ("position", "category", "local", "output")  # so any change in these takes effect
+_CALLED_AS_THEY_ARE = ("position", "offsets", "category", "local", "output")  # so any change in these takes effect
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

@@ -10,9 +10,11 @@ from p2v.models.heads import PartHead
 
 class FastPartHead(PartHead):
     def forward(self, tokens: Tensor, centers: Tensor, points: Tensor, one_hot: Tensor, whole: Tensor) -> Tensor:
-        # Interpolation is linear, so the first layer runs on T tokens and not on N points.
         on_xyz, on_tokens = self.propagate.weight.split([3, tokens.shape[2]], 1)
-        local = interpolate(linear(tokens, on_tokens), centers, points, self.epsilon).flatten(0, 1)
+        if self.offsets:
+            local = linear(self.offsets(tokens, centers, points, self.epsilon), on_tokens).flatten(0, 1)
+        else:  # interpolation is linear, so the first layer runs on T tokens and not on N points
+            local = interpolate(linear(tokens, on_tokens), centers, points, self.epsilon).flatten(0, 1)
         local = self.local(torch.addmm(local, points.flatten(0, 1).to(on_xyz.dtype), on_xyz.T))
         # The description is the same for all points, so its half of the next layer runs once.
         whole = self.describe(whole, one_hot)

@@ -48,10 +48,16 @@ def patches_around(centers: Tensor, points: Tensor, size: int) -> Tensor:
     return patches - F.pad(centers, (0, points.shape[2] - 3))[:, :, None]
 
 
-def interpolate(features: Tensor, centers: Tensor, points: Tensor, epsilon: float = 2.0**-23) -> Tensor:
-    """(B, T, C) -> (B, N, C), from the 3 nearest centers by inverse squared distance."""
+def nearest_centers(centers: Tensor, points: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """(B, N, 3) indices of each point's 3 nearest centers, and their weights by inverse squared distance."""
     index = nearest_points(points, centers, 3)
     weights = 1 / (squared_norm(take(centers, index) - points[:, :, None]) + epsilon)
-    weights = (weights / weights.sum(2, keepdim=True)).to(features.dtype)
+    return index, weights / weights.sum(2, keepdim=True)
+
+
+def interpolate(features: Tensor, centers: Tensor, points: Tensor, epsilon: float = 2.0**-23) -> Tensor:
+    """(B, T, C) -> (B, N, C)."""
+    index, weights = nearest_centers(centers, points, epsilon)
+    weights = weights.to(features.dtype)
     # As a matrix product, neither pass builds (B, N, 3, C).
     return weights.new_zeros(*points.shape[:2], centers.shape[1]).scatter_(2, index, weights) @ features

@@ -1,78 +1,56 @@
-"""An embedded collection: an NPZ file that is written as a stream, and searched by cosine similarity."""
+"""A collection: an NPZ file with each shape's embedding and geometry, so that a search needs none of the files."""
 
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from p2v.data.files.options import FileOptions
-from p2v.data.files.reading import Shape
+from p2v.data.files.signatures import LENGTH
 from p2v.errors import P2VError
-from p2v.files import FORMAT_VERSION, check_version
-from p2v.inference.model import Model, patch_centers, point_features
-from p2v.outputs import Output
-from p2v.progress import track
+from p2v.files import check_version
+from p2v.geometry.bodies import Body
+from p2v.inference.model import Model
+from p2v.inference.packing import mapped_arrays
 
-DUPLICATE_SHARE = 0.04
-
-
-def write_collection(output: Output, model: Model, shapes: Iterable[Shape], level: str, given: FileOptions) -> int:
-    """The number of shapes written. Vectors wait on disk, since NPY needs their number first."""
-    files, lengths, centers, row_shape = [], [0], [], ()
-    with output.writing() as temporary, tempfile.TemporaryFile(dir=temporary.parent) as vectors:
-        for shape, encoded in model.encoded(shapes):
-            tokens = encoded["whole" if level == "shape" else "tokens"]
-            lengths.append(0)
-            for piece in point_features(shape, encoded) if level == "point" else [tokens.cpu().numpy()]:
-                vectors.write(piece.astype("<f4").tobytes())
-                lengths[-1], row_shape = lengths[-1] + len(piece), piece.shape[1:]
-            files.append(shape.name)
-            centers += [patch_centers(shape, encoded)] if level == "patch" else []
-        if not files:
-            raise P2VError("No shape could be read, so nothing was written.")
-        location = Path(model.name).resolve() if Path(model.name).exists() else model.name
-        facts = {"model": str(location), "fingerprint": model.fingerprint(), "level": level, "up": given.up or ""}
-        facts["units"] = given.units or ""
-        extras = {"patch": {"centers": centers}, "point": {"offsets": np.cumsum(lengths)}}.get(level, {})
-        with temporary.open("wb") as file:
-            np.savez(file, format_version=FORMAT_VERSION, files=files, stamp=output.stamp.encode(), **facts, **extras)  # type: ignore[arg-type]
-        with (
-            zipfile.ZipFile(temporary, "a") as archive,
-            archive.open("embeddings.npy", "w", force_zip64=True) as entry,
-        ):
-            header = {"descr": "<f4", "fortran_order": False, "shape": (sum(lengths), *row_shape)}
-            np.lib.format.write_array_header_1_0(entry, header)
-            vectors.seek(0)
-            shutil.copyfileobj(vectors, entry)
-    return len(files)
+Columns = dict[str, np.ndarray]
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+def offsets_by_column(level: str) -> dict[str, str]:
+    """The arrays in which a shape has many rows, each with the array that says where they begin."""
+    geometry = {"vertices": "vertex_offsets", "faces": "face_offsets"}
+    return {"shape": geometry, "point": {"embeddings": "offsets"}}.get(level, {})
 
 
 class Collection:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with np.load(path) as arrays:
-                version, level = int(arrays["format_version"]), str(arrays["level"])
-                self.model, self.fingerprint = str(arrays["model"]), str(arrays["fingerprint"])
-                # Queries are taken to be like the collection's own files.
-                self.usual = FileOptions(up=str(arrays["up"]) or None, units=str(arrays.get("units", "")) or None)
-                self.files: list[str] = arrays["files"].tolist()
-                embeddings = arrays["embeddings"] if level == "shape" else None
+            arrays = mapped_arrays(path)
+            version, self.level = int(arrays["format_version"]), str(arrays["level"])
+            self.model, self.fingerprint = str(arrays["model"]), str(arrays["fingerprint"])
+            self.orientation = str(arrays.get("orientation", "aligned"))
+            # Queries and further files are taken to be like the collection's own.
+            self.usual = FileOptions(up=str(arrays["up"]) or None, units=str(arrays.get("units", "")) or None)
+            self.files, self.embeddings = arrays["files"], arrays["embeddings"]
         except (ValueError, KeyError, TypeError, EOFError, IsADirectoryError, zipfile.BadZipFile):
             raise P2VError(f"{path} is damaged or is not a collection. Make one with: p2v embed") from None
         check_version(version, path)
-        if embeddings is None:
+        self.columns = arrays if "paths" in arrays else _without_geometry(len(self.files)) | arrays
+
+    def body(self, row: int) -> Body | None:
+        """None for a shape from format version 1."""
+        vertices, faces = (
+            np.array(self.columns[name][slice(*self.columns[offsets][row : row + 2])])
+            for name, offsets in offsets_by_column("shape").items()
+        )
+        return Body(vertices, faces, float(self.columns["millimetres"][row])) if len(vertices) else None
+
+    def check_searchable(self) -> None:
+        if self.level != "shape":
             raise P2VError(
-                f"{path} has a vector per {level}, and search needs one per shape. Embed with --level shape."
+                f"{self.path} has a vector per {self.level}, and search needs one per shape. Embed with --level shape."
             )
-        self.vectors = _unit(embeddings)
 
     def check_model(self, model: Model) -> None:
         if model.fingerprint() != self.fingerprint:
@@ -81,28 +59,14 @@ class Collection:
                 "compared. Pass the original with --model, or embed the collection again."
             )
 
-    def nearest(self, model: Model, shapes: Iterable[Shape], top: int) -> Iterator[tuple[str, list[tuple[str, float]]]]:
-        for shape, encoded in model.encoded(shapes):
-            similarities = self.vectors @ _unit(encoded["whole"].cpu().numpy())[0]
-            best = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
-            best = best[np.lexsort((best, -similarities[best]))]
-            yield shape.name, [(self.files[row], min(1.0, float(similarities[row]))) for row in best]
 
-    def duplicate_threshold(self) -> float:
-        """Models differ in how close they put all shapes, so "near" is a share of the mean distance."""
-        mean_distance = 1 - float(np.square(self.vectors.mean(0, dtype=np.float64)).sum())
-        return 1 - max(DUPLICATE_SHARE * mean_distance, 1e-5)
-
-    def duplicates(self, threshold: float) -> list[tuple[str, str, float]]:
-        """Each shape with the most similar one before it, so that n copies give n - 1 pairs."""
-        pairs = []
-        with track("Comparing", len(self.files), "shapes") as advance:
-            for start in range(0, len(self.files), 512):
-                block = self.vectors[start : start + 512]
-                similarities = block @ self.vectors[: start + len(block)].T
-                similarities[:, start:][np.triu_indices(len(block))] = -np.inf
-                for row, other in enumerate(similarities.argmax(1)):
-                    if (similarity := min(1.0, float(similarities[row, other]))) >= threshold:
-                        pairs.append((self.files[start + row], self.files[other], similarity))
-                advance(len(block), "")
-        return sorted(pairs, key=lambda pair: -pair[2])
+def _without_geometry(count: int) -> Columns:
+    """What format version 1 lacks."""
+    return {
+        **dict.fromkeys(("paths", "versions"), np.full(count, "")),
+        **dict.fromkeys(("millimetres", "sizes"), np.full(count, np.nan)),
+        **dict.fromkeys(("vertex_offsets", "face_offsets"), np.zeros(count + 1, np.int64)),
+        "signatures": np.full((count, LENGTH), np.nan, np.float32),
+        "vertices": np.zeros((0, 3), np.float32),
+        "faces": np.zeros((0, 3), np.int32),
+    }

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from p2v import fast
 from p2v.data.batches import width_of
 from p2v.data.files.frame import turned
-from p2v.data.files.options import METRES
+from p2v.data.files.options import METRES, FileOptions
 from p2v.data.files.ordering import SHUFFLE_MODULUS, SHUFFLE_STEP, TIE_STEPS
 from p2v.data.files.values import spans, width
 from p2v.errors import require
@@ -62,7 +62,7 @@ class _Graph(nn.Module):
     def _canonical_order(self, points: Tensor) -> Tensor:
         """That of data/files/ordering.py, as far as a model reads."""
         keys = [points[..., axis] for axis in (2, 1, 0)]
-        if self.task.schema.orientation != "aligned":
+        if self.task.schema.needs_posing:
             distances = squared_norm(points)
             keys.append((distances * (TIE_STEPS / distances.amax(1, keepdim=True)) + 0.318).floor())
         order = _ascending(keys[0])
@@ -77,6 +77,7 @@ def export_onnx(model: Model, output: Output, up: str | None) -> None:
         require(package, "export", "ONNX export")
     from p2v.inference import onnx_sampling
 
+    model = model.settled(FileOptions(up=up).orientation, up)
     schema, task, size, up = model.schema, model.task, model.settings.data.points, up or model.schema.up
     schema.check_up(up, "its input")
     free = torch.export.Dim.DYNAMIC

@@ -71,11 +71,11 @@ class Inputs:
         except P2VError as error:
             return Shape(name, problem=str(error))
 
-    def read_ahead(self, entries: list[Entry], originals: bool) -> Iterator[Shape]:
-        """On all cores. Without `originals`, shapes come without their file's content, which is costly to send."""
+    def read_ahead(self, entries: list[Entry], keep: str) -> Iterator[Shape]:
+        """On all cores. A shape's `content` or `body` is costly to send, so it comes only if `keep` names it."""
         groups = in_groups(entries, 64)
         with track("Reading", len(entries), "files") as advance:
-            for group, shapes in zip(groups, in_parallel(functools.partial(_read_group, originals), groups)):
+            for group, shapes in zip(groups, in_parallel(functools.partial(_read_group, keep), groups)):
                 yield from shapes
                 advance(len(group), "")
 
@@ -103,11 +103,13 @@ class Inputs:
             notice(f"{which} {fewest:,} points, and the model was trained on {model_points:,}. Expect less accuracy.")
 
 
-def _read_group(originals: bool, entries: list[Entry]) -> list[Shape]:
-    shapes = [shape for entry in entries for shape in read(entry)]
-    for shape in shapes if not originals else ():
-        shape.content = None
-    return shapes
+def _read_group(keep: str, entries: list[Entry]) -> list[Shape]:
+    def lightened(shape: Shape) -> Shape:
+        if shape.cloud:
+            shape.body, shape.cloud.surface = shape.cloud.body() if keep == "body" else None, None
+        return shape if keep == "content" else dataclasses.replace(shape, content=None)
+
+    return [lightened(shape) for entry in entries for shape in read(entry)]
 
 
 def all_readable(shapes: Iterable[Shape]) -> Iterator[Shape]:

@@ -1,4 +1,4 @@
-"""What MODEL means: a run folder, a checkpoint file, or the name of a released model."""
+"""What MODEL means: a run folder, a checkpoint file, `base`, or the name of a released model."""
 
 import dataclasses
 from pathlib import Path
@@ -10,13 +10,28 @@ from p2v.progress import notice
 from p2v.training.checkpoint import Checkpoint
 from p2v.training.run import Run, runs_under
 
+BASE = "base"
+BASE_FILE = Path(__file__).parent.parent / "base.pt"
+
+
+def is_name(model: str | Path) -> bool:
+    """Whether a model goes by its name. A folder of other things that is called `base` hides nothing."""
+    path = Path(model)
+    if str(model) == BASE:
+        return not path.is_file() and not Run(path).checkpoint.is_file()
+    return str(model) in catalog.content()["models"] and not path.exists()
+
+
+def exists(model: str | Path) -> bool:
+    return is_name(model) or Path(model).expanduser().exists()
+
 
 def read_model(model: str | Path) -> Checkpoint:
-    path, released = Path(model).expanduser(), catalog.content()["models"]
-    if not path.exists() and str(model) in released:
-        return _released(str(model))
+    path, names = Path(model).expanduser(), ", ".join([BASE, *catalog.content()["models"]])
+    if is_name(model):
+        return Checkpoint.read(BASE_FILE) if str(model) == BASE else _released(str(model))
     if not path.exists():
-        raise P2VError(f"There is no model {model}. Pass a run folder, a checkpoint, or one of: {', '.join(released)}")
+        raise P2VError(f"There is no model {model}. Pass a run folder, a checkpoint, or one of: {names}")
     if path.is_dir():
         if not Run(path).checkpoint.is_file():
             inside = [str(run.folder) for run in runs_under(path) if run.checkpoint.is_file()]

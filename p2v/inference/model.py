@@ -1,5 +1,6 @@
 """The Python interface: `p2v.load(...)` and the model that it returns."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ from p2v import fast
 from p2v.data.batches import Batch, collate, to_device, width_of
 from p2v.data.files.options import NOTHING, FileOptions
 from p2v.data.files.reading import Shape, read
-from p2v.data.views import placed, unplaced
+from p2v.data.schema import Schema
+from p2v.data.views import placed, unplaced, view
 from p2v.errors import P2VError, nearest
 from p2v.fast.capture import CapturedPrediction
 from p2v.files import digest
@@ -33,7 +35,7 @@ SEEN_IN_VIEWS = ("orientation", "log_size", "use", "value_moments")
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, precision: str | None = None) -> "Model":
-    """Open a run folder, a checkpoint (p2v's or the authors'), or a released model by name.
+    """Open `base`, a run folder, a checkpoint (p2v's or the authors'), or a released model by name.
 
     The device defaults to the best one present. The precision defaults to fp32, in which a result
     does not depend on what else is in the batch.
@@ -88,7 +90,7 @@ class Model:
         return np.array(rows, np.float32).reshape(-1, *(rows[0].shape if rows else width))
 
     def predict(self, clouds: Clouds, up: str | None = None, category: str | None = None, **options: Any) -> list[Any]:
-        """A `Prediction` per cloud from a classifier, or a `Segmentation` from a segmenter.
+        """Per cloud: a classifier's `Prediction`, a regression's `Estimate`, or a segmenter's `Segmentation`.
 
         A segmenter works out each cloud's `category` unless it is given.
         """
@@ -96,10 +98,17 @@ class Model:
 
     # What follows serves the commands, which stream shapes and go on after a broken file.
 
+    def settled(self, orientation: str, up: str | None = None) -> "Model":
+        """For files that lie like this. Only `base` leaves that open; any other model stays as it was trained."""
+        if (schema := self.schema.settled(orientation, up)) == self.schema:
+            return self
+        return Model(dataclasses.replace(self.checkpoint, schema=schema), self.hardware, self.name)
+
     def fingerprint(self) -> str:
         """Equal for models that embed alike."""
         data, model = self.settings.data, self.settings.model
-        sizes = [data.points, data.sampling, self.schema.pool, model.heads, model.patches, model.patch_size]
+        sizes = [data.points, data.sampling, self.schema.pool, model.heads, self.backbone.patches, model.patch_size]
+        sizes += ["mean of blocks"] if model.mean_of_blocks else []
         more = {key: value for key, value in self.schema.essentials().items() if key in SEEN_IN_VIEWS}
         return digest([self.checkpoint.digest(), sizes, *([more] if more else [])])
 
@@ -147,17 +156,17 @@ class Model:
         self._follow_changes()
         if self.hardware.cuda:  # kernels launch on the current card, which another model may have changed
             torch.cuda.set_device(self.hardware.device)
-        data, group = self.settings.data, []
-        width = width_of(data, self.schema.pool)
-        for shape in itertools.chain(shapes, [None]):
-            group += [shape] if shape else []
-            held = sum(len(member.content.points) for member in group if member.content)
-            if group and (shape is None or len(group) == self.batch_size or held > 1 << 22):
+        data, width = self.settings.data, width_of(self.settings.data, self.schema.pool)
+        for schema, alike in itertools.groupby(shapes, self.schema_for):
+            for group in _in_batches(alike, self.batch_size):
                 clouds = [member.cloud for member in group if member.cloud]
                 arrays = [{k: v[:width] for k, v in cloud.arrays().items() if k != "parts"} for cloud in clouds]
                 batch = collate(arrays, [cloud.metres for cloud in clouds], data.points)
-                yield group, self.task.view(to_device(batch, self.hardware.device))
-                group = []
+                yield group, view(to_device(batch, self.hardware.device), data, schema)
+
+    def schema_for(self, shape: Shape) -> Schema:
+        assert shape.cloud
+        return self.schema.settled(shape.cloud.orientation)
 
     def encoded(self, shapes: Iterable[Shape]) -> Iterator[tuple[Shape, Batch]]:
         """Each shape with its view, `centers`, `tokens` and features as a `whole`, as a batch of one."""
@@ -185,6 +194,17 @@ class Model:
             with torch.no_grad(), self.hardware.autocast():
                 answers = self.task.answers(seen, group, category)
             yield from zip(group, answers)
+
+
+def _in_batches(shapes: Iterable[Shape], size: int) -> Iterator[list[Shape]]:
+    """Fewer at a time if their files are large."""
+    group: list[Shape] = []
+    for shape in shapes:
+        group.append(shape)
+        if len(group) == size or sum(len(member.content.points) for member in group if member.content) > 1 << 22:
+            yield group
+            group = []
+    yield from [group] if group else []
 
 
 def features_at(points: np.ndarray, encoded: Batch) -> np.ndarray:

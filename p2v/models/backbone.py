@@ -9,11 +9,24 @@ from p2v.geometry.grouping import patches_around
 from p2v.geometry.points import take
 from p2v.geometry.sampling import farthest_points, outermost, random_start
 from p2v.models.tokenizer import Tokenizer
-from p2v.models.transformer import Transformer
+from p2v.models.transformer import Transformer, normalized
 
 
-def position_network(dim: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(3, 128), nn.GELU(), nn.Linear(128, dim))
+class Waves(nn.Module):
+    """Coordinates, followed by their sines and cosines over some octaves. The paper has none."""
+
+    def __init__(self, octaves: int) -> None:
+        super().__init__()
+        self.octaves = octaves
+
+    def forward(self, xyz: Tensor) -> Tensor:
+        angles = torch.cat([xyz * (torch.pi / 2 * 2**octave) for octave in range(self.octaves)], -1)
+        return torch.cat([xyz, angles.sin(), angles.cos()], -1)
+
+
+def position_network(dim: int, octaves: int = 0) -> nn.Sequential:
+    layers = [nn.Linear(3 + 6 * octaves, 128), nn.GELU(), nn.Linear(128, dim)]
+    return nn.Sequential(Waves(octaves), *layers) if octaves else nn.Sequential(*layers)
 
 
 def max_and_mean(tokens: Tensor) -> Tensor:
@@ -30,13 +43,15 @@ class Backbone(nn.Module):
     def __init__(self, model: settings.Model, values: int = 0) -> None:
         super().__init__()
         self.dim, self.patches, self.patch_size = model.dim, model.patches, model.patch_size
-        self.channels = 3 + values
+        self.channels, self.mean_of_blocks = 3 + values, model.mean_of_blocks
         self.tokenizer = Tokenizer(model.dim, model.tokenizer_width, values)
-        self.position = position_network(model.dim)
+        self.position = position_network(model.dim, model.octaves)
         self.encoder = Transformer(model.dim, model.depth, model.heads, model.drop_path, model.attention_dropout)
 
     def forward(self, points: Tensor, centers: Tensor | None = None) -> Tensor:
         embeddings, positions = self.embed(points, self.centers(points) if centers is None else centers)
+        if self.mean_of_blocks:
+            return self.encoder.norm(sum(map(normalized, self.encoder.states(embeddings, positions))))
         return self.encoder(embeddings, positions)
 
     def centers(self, points: Tensor, start: Tensor | None = None) -> Tensor:

@@ -47,7 +47,8 @@ def curves(targets: list[str], metric: str | None) -> Any:
         settings, histories = runs[0].settings(), [run.metrics() for run in runs]
         task, keys = tasks.kind_of(settings), {key for history in histories for row in history for key in row}
         logged |= keys - {"step", "epoch"}
-        shown = metric or (task.headline() if task.targets and task.headline() in keys else "loss")
+        headline = task.headline(key for row in histories[0] for key in row) if task.targets else ""
+        shown = metric or headline or "loss"
         if shown in keys:
             panels[settings.task, shown][label] = histories
     if not panels:
@@ -60,17 +61,18 @@ def curves(targets: list[str], metric: str | None) -> Any:
 
 def _draw_curves(axes: Any, groups: dict[str, list[Any]], metric: str) -> None:
     title = tasks.metric_titles().get(metric)
+    is_share = title and not tasks.is_amount(metric)
     for label, group in groups.items():
         by_epoch = defaultdict(list)
         for row in (row for history in group for row in history if row.get(metric) is not None):
-            by_epoch[row["epoch"]].append(row[metric] * (100 if title else 1))
+            by_epoch[row["epoch"]].append(row[metric] * (100 if is_share else 1))
         epochs = sorted(by_epoch)
         mean = np.array([np.mean(by_epoch[epoch]) for epoch in epochs])
         deviation = np.array([np.std(values, ddof=len(values) > 1) for values in map(by_epoch.get, epochs) if values])
         label += f" ({len(group)} runs)" if len(group) > 1 else ""
         (line,) = axes.plot(epochs, mean, label=label, marker="." if len(epochs) < 30 else None)
         axes.fill_between(epochs, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.2, linewidth=0)
-    axes.set(xlabel="Epoch", ylabel=f"{title} (%)" if title else metric)
+    axes.set(xlabel="Epoch", ylabel=f"{title} (%)" if is_share else title or metric)
     axes.grid(alpha=0.3)
     axes.legend()
 

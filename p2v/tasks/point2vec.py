@@ -68,7 +68,12 @@ class Point2Vec(MaskedPretext):
         if self.settings.mask.shown_to_student:  # the same with a decoder (Table 5)
             tokens = student(self.with_mask_tokens(embeddings), positions)
             return self.regressor(decoder(tokens, positions, skip=visible))
-        seen = student(embeddings, positions[:, :visible])
+        return self.decode(student(embeddings, positions[:, :visible]), positions)
+
+    def decode(self, seen: Tensor, positions: Tensor) -> Tensor:
+        """(B, masked, C), from the student's tokens for the visible patches."""
+        decoder, visible = self.decoder, self.visible
+        assert decoder is not None
         if self.settings.decoder.attends_to == "visible":
             queries, context = positions[:, visible:], seen + positions[:, :visible]
             return self.regressor(decoder(self.mask_token.expand_as(queries), queries, context=context))

@@ -23,7 +23,7 @@ class PointMAE(MaskedPretext):
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
         super().__init__(settings, schema)
-        self.decoder_position = position_network(settings.model.dim)
+        self.decoder_position = position_network(settings.model.dim, settings.model.octaves)
         self.reconstruct = nn.Linear(settings.model.dim, 3 * settings.model.patch_size)
 
     def loss(self, batch: Batch) -> Tensor:

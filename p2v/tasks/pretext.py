@@ -14,7 +14,8 @@ from p2v.hardware import Hardware
 from p2v.models.transformer import Transformer, normalized
 from p2v.settings import Settings
 from p2v.tasks.health import describe, linear_probe, spread_and_rank
-from p2v.tasks.task import Conflicts, Metrics, Task
+from p2v.tasks.intervals import share_interval
+from p2v.tasks.task import WHOLE_SHAPE_SETTINGS, Conflicts, Metrics, Task
 
 HEALTH_SHAPES = 256
 PROBE_SHAPES = 12_000
@@ -32,11 +33,8 @@ class Features(Task):
     """A backbone alone, judged by its features."""
 
     metrics: ClassVar = {"probe_accuracy": "Linear probe", "untrained_probe_accuracy": "Linear probe, random weights"}
-    ignored: ClassVar[tuple[str, ...]] = ("head.", "eval.votes")
+    ignored: ClassVar[tuple[str, ...]] = ("head.", "eval.votes", *WHOLE_SHAPE_SETTINGS)
     outputs = ("embedding",)
-
-    def embedding(self, seen: Batch) -> Tensor:
-        return self.described(self.backbone(seen["points"]), seen)
 
     def collapsible(self, embeddings: Tensor, positions: Tensor) -> list[Tensor]:
         """Where a collapse would show: the patch tokens, then the targets if the task learns them."""
@@ -58,10 +56,9 @@ class Features(Task):
         test = data.test[data.test.labels >= 0].at_most(PROBE_SHAPES // (3 if final else 12))
         if len(data.schema.classes) > 1 and train and test:
             predicted = linear_probe(features(train), torch.from_numpy(train.labels), features(test))
-            metrics |= {
-                "probe_accuracy": float((predicted.numpy() == test.labels).mean()),
-                "count": len(test),
-            }
+            correct = int((predicted.numpy() == test.labels).sum())
+            metrics |= {"probe_accuracy": correct / len(test), "count": len(test)}
+            metrics["probe_accuracy_interval"] = share_interval(correct, len(test))
         return metrics
 
     @classmethod
@@ -78,7 +75,7 @@ class Features(Task):
 
     @classmethod
     def in_use(cls, settings: Settings, schema: Schema, weights: dict[str, Tensor]) -> Task:
-        return Features(settings, schema)
+        return Features(settings.replace({"model.patches": settings.eval.patches or settings.model.patches}), schema)
 
     def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
         return (self.embedding(seen),)

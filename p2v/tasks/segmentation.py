@@ -1,5 +1,6 @@
 """Part segmentation."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,12 +19,14 @@ from p2v.data.splits import Splits, Subset
 from p2v.data.store import Store
 from p2v.data.views import placed
 from p2v.errors import P2VError
+from p2v.geometry.points import take
 from p2v.hardware import Hardware, on_cpu, widened
 from p2v.models.heads import PartHead
 from p2v.models.transformer import normalized
 from p2v.settings import Settings
-from p2v.tasks.classification import check_spelling, only_labelled
-from p2v.tasks.task import Metrics, Task, singly
+from p2v.tasks.classification import check_spelling
+from p2v.tasks.intervals import resampled_interval
+from p2v.tasks.task import PRETEXT_SETTINGS, WHOLE_SHAPE_SETTINGS, Metrics, Task, only_labelled, ranked_lines, singly
 
 
 @dataclass(frozen=True)
@@ -38,29 +41,57 @@ class Segmentation:
     probabilities: np.ndarray
     category: str | None
     category_probability: float
+    unfamiliar: bool | None = None
 
     def record(self) -> dict[str, Any]:
-        return {"label": self.category, "probability": self.category_probability, "points": len(self.labels)}
+        whole = {"label": self.category, "probability": self.category_probability, "unfamiliar": self.unfamiliar}
+        return {**whole, "points": len(self.labels)}
 
-    def ranking(self) -> list[tuple[str, float]]:
-        return [] if self.category is None else [(self.category, self.category_probability)]
+    def lines(self, top: int) -> list[dict[str, str]]:
+        if self.category is None:
+            return [{"label": "", "probability": ""}]
+        return ranked_lines([(self.category, self.category_probability)])
 
 
-def shape_iou(predicted: Tensor, true: Tensor, counted: Tensor, allowed: Tensor) -> Tensor:
-    """(B,) mean IoU over each shape's `allowed` parts. A part absent from both sides scores 1."""
+def overlaps(predicted: Tensor, true: Tensor, counted: Tensor, parts: int) -> Tensor:
+    """(B, 3, parts): how many points of each part are found, are in either labelling, and truly have it."""
 
-    def tally(parts: Tensor, where: Tensor) -> Tensor:
-        return torch.zeros_like(allowed, dtype=torch.long).scatter_add_(1, parts, where.long())
+    def tally(labels: Tensor, where: Tensor) -> Tensor:
+        return labels.new_zeros(len(labels), parts).scatter_add_(1, labels, where.long())
 
-    both = tally(true, counted & (predicted == true))
-    either = tally(true, counted) + tally(predicted, counted) - both
-    return (torch.where(either > 0, both / either, 1) * allowed).sum(1) / allowed.sum(1)
+    both, truly = tally(true, counted & (predicted == true)), tally(true, counted)
+    return torch.stack([both, truly + tally(predicted, counted) - both, truly], 1)
+
+
+def shape_iou(counts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """(B,) ShapeNetPart's mean IoU over each shape's `allowed` parts. A part absent from both sides scores 1."""
+    both, either = counts[:, 0], counts[:, 1]
+    return (np.where(either > 0, both / either.clip(1), 1) * allowed).sum(1) / allowed.sum(1)
+
+
+def pooled_ious(counts: np.ndarray) -> dict[int, float]:
+    """Of each part that occurs, over the points of all shapes together."""
+    both, either, _ = counts.sum(0)
+    return {part: float(both[part] / either[part]) for part in np.flatnonzero(either).tolist()}
+
+
+def _pooled_miou(counts: np.ndarray) -> float:
+    return statistics.fmean(pooled_ious(counts).values())
+
+
+def _point_accuracy(counts: np.ndarray) -> float:
+    return float(counts[:, 0].sum() / counts[:, 2].sum())
 
 
 class Segmenter(Task):
     targets = "parts"
-    metrics: ClassVar = {"instance_miou": "Instance mIoU", "class_miou": "Class mIoU"}
-    ignored = ("mask.", "decoder.", "teacher.", "eval.votes")
+    metrics: ClassVar = {
+        "instance_miou": "Instance mIoU",
+        "class_miou": "Class mIoU",
+        "pooled_miou": "Mean IoU of the parts",
+        "point_accuracy": "Point accuracy",
+    }
+    ignored = (*PRETEXT_SETTINGS, *WHOLE_SHAPE_SETTINGS, "eval.votes")
     file_options = FileOptions(guess_labels=True)
     outputs = ("probabilities", "category_used")
     labels_points = True
@@ -92,6 +123,9 @@ class Segmenter(Task):
         tokens = torch.stack(layers).mean(0)
         return {**seen, "centers": centers, "tokens": tokens, "whole": self.described(tokens, seen)}
 
+    def embedding(self, seen: Batch, centers: Tensor | None = None) -> Tensor:
+        return self.encoded(seen)["whole"]
+
     def logits(self, encoded: Batch, points: Tensor, category: Tensor) -> Tensor:
         one_hot = category[:, None] == torch.arange(len(self.allowed), device=category.device)
         dtype = next(self.head.parameters()).dtype
@@ -99,10 +133,17 @@ class Segmenter(Task):
 
     def loss(self, batch: Batch) -> Tensor:
         encoded, category = self.encoded(batch), batch["label"].clamp(min=0)
-        logits = self.logits(encoded, batch["points"][..., :3], category).flatten(0, 1)
-        parts = torch.bucketize(batch["parts"], self.part_values).masked_fill(batch["parts"] == UNLABELLED, -1)
-        smoothing = self.settings.head.label_smoothing
-        loss = F.cross_entropy(logits, parts.flatten(), ignore_index=-1, label_smoothing=smoothing)
+        head, points, values = self.settings.head, batch["points"][..., :3], batch["parts"]
+        if 0 < head.points < points.shape[1]:
+            some = torch.rand_like(points[..., 0]).topk(head.points, sorted=False).indices
+            points, values = take(points, some), values.gather(1, some)
+        logits = self.logits(encoded, points, category).flatten(0, 1)
+        parts = torch.bucketize(values, self.part_values).masked_fill(values == UNLABELLED, -1).flatten()
+        weights = None
+        if head.balance:
+            counts = logits.new_zeros(logits.shape[1]).scatter_add_(0, parts.clamp(min=0), (parts >= 0).to(logits))
+            weights = (counts + len(parts) / 100) ** -head.balance
+        loss = F.cross_entropy(logits, parts, weights, ignore_index=-1, label_smoothing=head.label_smoothing)
         if self.guess is None:
             return loss
         guessing = F.cross_entropy(widened(self.guess(encoded["whole"].detach())), category)
@@ -129,21 +170,27 @@ class Segmenter(Task):
         return F.normalize(logits.softmax(2).mean(1) @ self.allowed.T.to(logits.dtype), p=1)
 
     def score(self, shapes: Subset, hardware: Hardware, votes: int = 1) -> Metrics:
-        def iou(seen: Batch) -> Tensor:
-            category = seen["label"].clamp(min=0)
-            _, predicted = self.best_parts(self.encoded(seen), seen["cloud"], category)
+        def count(seen: Batch) -> Tensor:
+            _, predicted = self.best_parts(self.encoded(seen), seen["cloud"], seen["label"].clamp(min=0))
             is_own = torch.arange(predicted.shape[1], device=predicted.device) < seen["stored"][:, None]
             true = torch.bucketize(seen["parts"], self.part_values).clamp(max=len(self.part_values) - 1)
-            return shape_iou(predicted, true, is_own & (seen["parts"] != UNLABELLED), self.allowed[category])
+            return overlaps(predicted, true, is_own & (seen["parts"] != UNLABELLED), len(self.part_values))
 
-        ious = self.eval().scorer.per_shape(shapes, hardware, iou, whole=True).double()
+        counts = self.eval().scorer.per_shape(shapes, hardware, count, whole=True).numpy()
         names, categories = self.schema.classes or ["all"], shapes.labels.clip(0)
-        per_class = {names[label]: ious[categories == label].mean().item() for label in sorted(set(categories))}
+        ious = shape_iou(counts, self.allowed.cpu().numpy()[categories])
+        per_class = {names[label]: float(ious[categories == label].mean()) for label in sorted(set(categories))}
+        by_shape = {"instance_miou": float(ious.mean()), "class_miou": statistics.fmean(per_class.values())}
+        pooled = {"pooled_miou": _pooled_miou(counts), "point_accuracy": _point_accuracy(counts)}
+        details = {"count": len(shapes), "per_class": per_class}
+        if shapes.store.schema.benchmark:
+            return by_shape | pooled | details
+        # ShapeNetPart's rule rewards never naming a rare part, so elsewhere it comes last.
         return {
-            "instance_miou": ious.mean().item(),
-            "class_miou": sum(per_class.values()) / len(per_class),
-            "count": len(shapes),
-            "per_class": per_class,
+            **(pooled | by_shape | details),
+            "per_part": {str(self.schema.parts[part]): iou for part, iou in pooled_ious(counts).items()},
+            "pooled_miou_interval": resampled_interval(counts, _pooled_miou),
+            "point_accuracy_interval": resampled_interval(counts, _point_accuracy),
         }
 
     def categories(self) -> list[str]:
@@ -163,7 +210,7 @@ class Segmenter(Task):
         probabilities, parts = (column[0].cpu().numpy() for column in best)
         name = self.schema.classes[int(chosen)] if self.schema.classes else None
         labels = np.where(usable, np.array(self.schema.parts)[parts], -1)
-        return Segmentation(labels, probabilities * usable, name, float(certainty))
+        return Segmentation(labels, probabilities * usable, name, float(certainty), *self.unfamiliar(encoded["whole"]))
 
     def exported(self, seen: Batch, points: Tensor, category: Tensor | None) -> tuple[Tensor, ...]:
         encoded = self.encoded(seen)

@@ -16,6 +16,7 @@ from p2v.data.schema import Schema
 from p2v.errors import P2VError, blaming
 from p2v.files import FORMAT_VERSION, check_version, replacing
 from p2v.settings import Settings
+from p2v.tasks.trust import Trust
 from p2v.training import authors
 
 Weights = dict[str, Tensor]
@@ -30,6 +31,7 @@ class Checkpoint:
     # `settings` and `benchmark` of each training, oldest first. Empty if unknown.
     lineage: list[dict[str, Any]]
     training: dict[str, Any] | None = None  # what an unfinished run needs to go on
+    trust: Trust | None = None
 
     @property
     def backbone(self) -> Weights:
@@ -62,6 +64,7 @@ class Checkpoint:
         with torch.random.fork_rng(devices=[]):
             task = tasks.kind_of(self.settings).in_use(self.settings, self.schema, self.weights)
         load_strictly(task, self.slim().weights)
+        task.trust = self.trust
         return task.eval()
 
     def save(self, path: Path) -> None:
@@ -75,6 +78,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "settings": self.settings.flat(),
             "schema": dataclasses.asdict(self.schema),
+            "trust": self.trust and vars(self.trust),
         }
         serialized = io.BytesIO()  # torch's own writer reports a full disk as a stream position
         torch.save(content, serialized)
@@ -95,7 +99,8 @@ class Checkpoint:
             content.pop("stamp", None)
             with blaming(path):
                 settings = Settings().replace(content.pop("settings"))
-            return cls(settings, Schema(**content.pop("schema")), **content)
+            trust = content.pop("trust", None)
+            return cls(settings, Schema(**content.pop("schema")), **content, trust=trust and Trust(**trust))
         with blaming(path):
             checkpoint = cls(*authors.convert(content, is_released), lineage=[])
             checkpoint.task()

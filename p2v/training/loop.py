@@ -148,7 +148,8 @@ class Trainer:
                 training["optimizers"] = []
         task = self.task
         if self.writes:
-            Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training).save(self.run.checkpoint)
+            checkpoint = Checkpoint(task.settings, task.schema, task.state_dict(), self.lineage, training, task.trust)
+            checkpoint.save(self.run.checkpoint)
         pause = max(task.settings.machine.save_seconds, (time.monotonic() - started) / SAVING_SHARE)
         self.next_save = time.monotonic() + (pause if task.settings.machine.save_seconds else 0)
 

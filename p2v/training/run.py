@@ -23,7 +23,7 @@ FIRST_REPEAT = {"seed": 0, "data.fold": 0}
 
 def defining(settings: Settings) -> dict[str, Any]:
     """The settings that decide a result. Lengths are rounded, since scaling leaves stray last digits."""
-    free = ("data.name", "machine.", *tasks.kind_of(settings).ignored)
+    free = ("data.name", "data.target", "start", "machine.", *tasks.kind_of(settings).ignored)
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(free)}
     return {key: float(f"{value:.9g}") if key.endswith("_epochs") else value for key, value in flat.items()}
 
@@ -36,6 +36,7 @@ def identity(record: dict[str, Any], any_repeat: bool = False) -> dict[str, Any]
     return {
         **defining(Settings().replace(record["settings"] | (FIRST_REPEAT if any_repeat else {}))),
         "data": record["data"]["fingerprint"],
+        "targets": record["data"].get("targets"),
         "parent": record["parent"] and record["parent"]["digest"],
     }
 
@@ -83,7 +84,11 @@ class Run:
         if not self.exists:
             return None if self.is_free else f"{self.folder} holds other files"
         theirs, ours = identity(self.record()), identity(record)
-        words = {"data": "the data or its options have changed", "parent": "it started from other weights"}
+        words = {
+            "data": "the data or its options have changed",
+            "targets": "the table has changed",
+            "parent": "it started from other weights",
+        }
         differences = [
             words.get(key, f"{key} is {theirs.get(key)}, not {value}")
             for key, value in ours.items()

@@ -9,13 +9,14 @@ import numpy as np
 
 from p2v.data.files.content import Content
 from p2v.data.files.frame import Frame, turned, turned_back
-from p2v.data.files.options import METRES, MIN_POINTS, FileOptions
+from p2v.data.files.options import METRES, MIN_POINTS, POOL, FileOptions
 from p2v.data.files.ordering import even_order, outward_order, sorted_order, squared_distances
 from p2v.data.files.parts import UNLABELLED, Parts
 from p2v.data.files.signatures import exact_key, signature
 from p2v.data.files.surface import Sample, Surface
 from p2v.data.files.values import lacking, point_values, unused_inputs
 from p2v.errors import P2VError
+from p2v.geometry.bodies import Body
 
 STRAY_GAP = 3  # strays lie this many times farther out than everything else
 STRAY_SHARE = 0.02
@@ -34,17 +35,31 @@ class Cloud:
     parts: np.ndarray | None  # (N,). A cloud with part labels keeps all its points
     values: np.ndarray | None  # (N, F) float32: the inputs that --use names
     frame: Frame
+    bounds: np.ndarray  # (2, 3): the least and greatest coordinates in the file, without what was dropped
+    orientation: str  # what may be taken for granted about how it lies
     metres: float  # the radius of the unit sphere; NaN if the units are unknown
     identity: Identity | None  # only a store needs it
     dropped: dict[str, int]  # points, by reason
     facts: list[str]  # what the file was taken to be
     label_choices: list[str]
     unused: list[str]  # inputs that the file has and nobody asked for
+    millimetres: float  # that radius again, where files without units count as millimetres, as in CAD
+    surface: Surface | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that it has for each point."""
         every = {"points": self.points, "parts": self.parts, "values": self.values}
         return {name: array for name, array in every.items() if array is not None}
+
+    def body(self) -> tuple[Body, np.ndarray]:
+        """Its geometry, and a signature that its copies and mirror images of any size come close to."""
+        if not self.surface:
+            unhanded = signature(self.points.T.astype(np.float64), handed=False)
+            return Body(self.points[:POOL], np.zeros((0, 3), np.int32), self.millimetres), unhanded
+        used, faces = np.unique(self.surface.corners, return_inverse=True)
+        points = ((self.surface.vertices[used] - self.frame.center) / self.frame.radius).astype(np.float32)
+        body = Body(points, faces.reshape(-1, 3).astype(np.int32), self.millimetres)
+        return body, signature(*self.surface.quadrature(), handed=False)
 
 
 def clean(content: Content, parts: Parts, options: FileOptions, identify: bool = False) -> Cloud:
@@ -84,12 +99,16 @@ def clean(content: Content, parts: Parts, options: FileOptions, identify: bool =
         None if labels is None else labels[kept[order]],
         _joined(values, kept[order]),
         frame,
-        _metres(frame, content, options),
+        _bounds(surface.used_vertices().T if surface else columns, frame),
+        options.orientation,
+        _metres(frame, content, options.units),
         _identity(columns, surface, options.up) if identify else None,
         dict(+dropped),
         _facts(content, parts, options),
         parts.choices,
         unused_inputs(content, options),
+        1000 * _metres(frame, content, options.units or "mm"),
+        surface,
     )
 
 
@@ -106,8 +125,27 @@ def as_published(content: Content, parts: Parts, options: FileOptions, identify:
     order = slice(options.pool) if parts.labels is None else even_order(len(points), len(points))
     labels = None if parts.labels is None else parts.labels[order]
     identity = _identity(columns, None, "y") if identify else None
-    values, metres = _joined(_cloud_values(content, options), order), _metres(frame, content, options)
-    return Cloud(frame.to_cloud(points[order]), labels, values, frame, metres, identity, {}, [], [], [])
+    values, metres = _joined(_cloud_values(content, options), order), _metres(frame, content, options.units)
+    cloud, bounds = frame.to_cloud(points[order]), _bounds(columns, frame)
+    return Cloud(
+        cloud,
+        labels,
+        values,
+        frame,
+        bounds,
+        options.orientation,
+        metres,
+        identity,
+        {},
+        [],
+        [],
+        [],
+        1000 * _metres(frame, content, options.units or "mm"),
+    )
+
+
+def _bounds(columns: np.ndarray, frame: Frame) -> np.ndarray:
+    return np.sort(turned_back(np.stack([columns.min(1), columns.max(1)]), frame.up) / frame.stretch, 0)
 
 
 def _cloud_values(content: Content, options: FileOptions) -> list[np.ndarray]:
@@ -137,10 +175,10 @@ def _joined(values: list[np.ndarray], rows: np.ndarray | slice) -> np.ndarray | 
     return np.concatenate([own[rows] for own in values], 1).astype(np.float32) if values else None
 
 
-def _metres(frame: Frame, content: Content, options: FileOptions) -> float:
+def _metres(frame: Frame, content: Content, units: str | None) -> float:
     """What a format states wins over what is said of all files. Without --units, size plays no part."""
     stated = 1.0 if content.in_degrees else content.metres
-    return frame.radius * (stated or METRES[options.units]) if options.units else math.nan
+    return frame.radius * (stated or METRES[units]) if units else math.nan
 
 
 def _identity(columns: np.ndarray, surface: Surface | None, up: str | None) -> Identity:

@@ -1,16 +1,17 @@
 """Users' own folders: what a file's place says about its class and split."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from pathlib import Path
 
+from p2v.data.files.finding import Finder
 from p2v.data.files.listing import POINTCEPT, readable
 from p2v.data.files.manifest import Entry, Manifest
 from p2v.data.files.split_names import (
     is_partition,
     paired,
     split_and_rest,
-    splits_in_lists,
     splits_in_names,
     with_split_words,
 )
@@ -36,7 +37,7 @@ def with_places(manifest: Manifest, root: Path) -> Manifest:
     same_name = len({entry.path.name for entry in shapes}) == 1
     if len(set(labels)) == len(labels) > (5 if same_name else 50):  # a folder per object
         labels = [None] * len(labels)
-    stated = splits_in_names([entry.path for entry in shapes]) | splits_in_lists(
+    stated = splits_in_names([entry.path for entry in shapes]) | _splits_in_lists(
         manifest.lists, [entry.path for entry in shapes]
     )
     entries = [
@@ -113,3 +114,19 @@ def _repeats(parent: Place, children: dict[Place, set[str]]) -> bool:
     """Whether another folder at this depth has the same subfolders, as classes have their splits."""
     twins = (other for other in children if len(other) == len(parent) and other != parent)
     return len(children[parent]) <= 4 and any(children[other] == children[parent] for other in twins)
+
+
+def _splits_in_lists(lists: list[Path], shapes: list[Path]) -> dict[Path, str]:
+    """For a test.txt that names a shape on each line, by the end of its path, with or without the suffix."""
+    worded = with_split_words({path.stem for path in lists})
+    finder = Finder(map(str, shapes) if worded else ())
+    splits: dict[Path, str] = {}
+    listed = [(path, worded[path.stem]) for path in lists if path.stem in worded]
+    for path, split in sorted(listed, key=lambda pair: ("train", "val", "test").index(pair[1])):  # the last wins
+        for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+            names = (line.strip(), re.split(r"[\s,;]", line.strip())[0].strip('"'))  # a label may follow
+            found = next(filter(None, (finder.meant(name)[0] for name in names if name)), [])
+            if len(found) > 1:
+                raise P2VError(f"{path} lists {line.strip()}, which could be several files. Give their folders too.")
+            splits |= {shapes[row]: split for row in found}
+    return splits

@@ -38,6 +38,7 @@ _LABEL_FOLDERS = {"labels", "label", "seg", "points_label", "annotations", "gt"}
 _POINT_FOLDERS = {"points", "point", "pts", "xyz", "clouds", "pointclouds", "scans", "velodyne", "data", "meshes"}
 _POINTS_WORD = re.compile(r"(?<![a-z])(points|data|xyz)(?![a-z])(?=.*\.npy$)")
 _OWN = "written by p2v"
+_OWN_ENDINGS = (".parts.ply", ".features.ply", ".parts.las", ".parts.laz")
 
 
 def readable(name: str) -> str:
@@ -139,12 +140,12 @@ def _other_kind(path: Path, options: FileOptions, listing: NamesIn) -> str | Non
         return _NOTES
     if suffix in (".npz", ".h5") and path.is_file() and arrays.is_own_output(path):
         return _OWN
-    if path.name.endswith((".parts.ply", ".features.ply")) and path.is_file() and _is_own_ply(path):
+    if path.name.endswith(_OWN_ENDINGS) and path.is_file() and _has_own_header(path):
         return _OWN
     return None
 
 
-def _is_own_ply(path: Path) -> bool:
+def _has_own_header(path: Path) -> bool:
     with path.open("rb") as file:
         header = file.read(400)
     unstamped = rb"ply\nformat .*\nelement vertex \d+\n(property double [xyz]\n){3}property uchar red"

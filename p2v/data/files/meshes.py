@@ -8,12 +8,17 @@ import dataclasses
 import io
 import json
 import logging
+import os
 import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from p2v.data.files.arrays import FREE_BYTES, MAX_EXPANSION
 from p2v.data.files.content import CUT_SHORT, Content
 from p2v.data.files.options import FileOptions, check_limit
 from p2v.data.files.polygons import Rows, triangulate
@@ -97,12 +102,51 @@ def read_glb(path: Path, options: FileOptions) -> Content:
     return dataclasses.replace(_scene(content, "glb"), metres=1.0)
 
 
+def read_step(path: Path, options: FileOptions) -> Content:
+    """Meshed by OpenCASCADE, in millimetres."""
+    cascadio, content = require("cascadio", "cad", "Reading STEP files"), path.read_bytes()
+    if b"ISO-10303-21" not in content[:1024]:
+        raise P2VError("is not STEP text (ISO 10303-21); export it again")
+    if b"END-ISO-10303-21" not in content:
+        raise P2VError(CUT_SHORT)
+    with _silenced():
+        meshed = cascadio.load(content, tol_linear=0.01, tol_angular=0.3, tol_relative=True, use_parallel=False)
+    if not meshed or (found := _scene(meshed, "glb")).faces is None:
+        raise P2VError("holds no surface that can be meshed; export its solids again")
+    return dataclasses.replace(found, points=found.points * 1000, metres=0.001)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """OpenCASCADE prints its complaints where a command's results go."""
+    results = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
+
+
+def read_3mf(path: Path, options: FileOptions) -> Content:
+    for module in ("lxml", "networkx"):
+        require(module, "cad", "Reading .3mf files")
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > max(
+            FREE_BYTES, MAX_EXPANSION * path.stat().st_size
+        ):
+            raise P2VError(f"unpacks to over {MAX_EXPANSION} times its size; save it as STL")
+    return _scene(path.read_bytes(), "3mf")
+
+
 def _scene(content: bytes, kind: str) -> Content:
     """Every body, placed by its node's transform."""
     trimesh = require("trimesh", "formats", f"Reading .{kind} files")
     scene = trimesh.load_scene(io.BytesIO(content), kind, process=False, skip_materials=True)
     nodes = (scene.graph[node] for node in scene.graph.nodes_geometry)
     bodies = [(scene.geometry[name], transform) for transform, name in nodes]
+    bodies = [(body, transform) for body, transform in bodies if hasattr(body, "visual")]  # curves have none
     meshes = [(body, transform) for body, transform in bodies if len(getattr(body, "faces", ()))]
     points = [trimesh.transform_points(body.vertices, transform) for body, transform in meshes or bodies]
     if meshes:
@@ -112,6 +156,8 @@ def _scene(content: bytes, kind: str) -> Content:
         found = Content(vertices, faces=triangles)
     else:
         found = Content(np.concatenate(points or [np.zeros((0, 3))]))
+    if kind == "3mf":
+        found.metres = trimesh.units.unit_conversion(scene.units or "millimeter", "meters")
     colours = [own for body, _ in meshes or bodies if (own := _vertex_colours(body.visual)) is not None]
     if colours and len(colours) == len(points):
         found.columns = {"colour": np.concatenate(colours)}

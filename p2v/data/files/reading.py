@@ -25,6 +25,7 @@ from p2v.data.files.options import FileOptions
 from p2v.data.files.parts import find_parts
 from p2v.data.files.text import read_text
 from p2v.errors import MissingExtra, P2VError, first_line
+from p2v.geometry.bodies import Body
 
 READERS: dict[str, Callable[[Path, FileOptions], Content]] = {
     **dict.fromkeys((".xyz", ".pts", ".asc", ".txt", ".csv", ".tsv"), read_text),
@@ -33,6 +34,9 @@ READERS: dict[str, Callable[[Path, FileOptions], Content]] = {
     ".obj": meshes.read_obj,
     ".stl": meshes.read_stl,
     ".glb": meshes.read_glb,
+    **dict.fromkeys((".step", ".stp"), meshes.read_step),
+    ".3mf": meshes.read_3mf,
+    ".e57": scans.read_e57,
     ".pcd": scans.read_pcd,
     ".las": scans.read_las,
     ".laz": scans.read_las,
@@ -52,6 +56,8 @@ class Shape:
     label: str | int | None = None
     content: Content | None = None
     cloud: Cloud | None = None
+    body: tuple[Body, np.ndarray] | None = None  # with its signature, where a search needs them
+    path: Path | None = None
     problem: str = ""
     is_clutter: bool = False  # it was never meant as a shape, so nothing is incomplete without it
 
@@ -87,7 +93,8 @@ def read(entry: Entry, identify: bool = False) -> list[Shape]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return [cleaned(shape, entry.options, entry.published, identify) for shape in _shapes(entry)]
+            shapes = (dataclasses.replace(shape, path=entry.path) for shape in _shapes(entry))
+            return [cleaned(shape, entry.options, entry.published, identify) for shape in shapes]
     except MissingExtra:
         raise
     except Exception as error:  # each library fails on a damaged file in its own way
@@ -119,7 +126,7 @@ def _shapes(entry: Entry) -> Iterator[Shape]:
         return
     if kind not in SUFFIXES:
         raise P2VError(f"is not a format that p2v reads; save it as one of {' '.join(SUFFIXES)}")
-    with _uncompressed(entry.path) as path:
+    with uncompressed(entry.path) as path:
         if kind in READERS:
             yield Shape(entry.name, entry.split, entry.label, _completed(READERS[kind](path, entry.options), entry))
             return
@@ -135,7 +142,7 @@ def _shapes(entry: Entry) -> Iterator[Shape]:
 
 
 @contextmanager
-def _uncompressed(path: Path) -> Iterator[Path]:
+def uncompressed(path: Path) -> Iterator[Path]:
     if path.suffix.lower() not in COMPRESSIONS:
         yield path
         return

@@ -1,5 +1,6 @@
-"""PCD and LAS, through pypcd4 and laspy."""
+"""PCD, E57 and LAS, through pypcd4, pye57 and laspy."""
 
+import dataclasses
 import functools
 import io
 import logging
@@ -56,6 +57,21 @@ def _strict_header(header: dict[str, list[str]], count: int, kind: str) -> bytes
     lines = ["VERSION 0.7", *(" ".join(line) for line in zip(keys, *fields))]
     lines += [f"WIDTH {count}", "HEIGHT 1", "VIEWPOINT 0 0 0 1 0 0 0", f"POINTS {count}", f"DATA {kind}", ""]
     return "\n".join(lines).encode()
+
+
+def read_e57(path: Path, options: FileOptions) -> Content:
+    """All of its scans, each placed by its pose."""
+    with require("pye57", "cad", "Reading .e57 files").E57(str(path)) as file:
+        numbers = range(file.scan_count)
+        check_limit(sum(file.get_header(number).point_count for number in numbers))
+        scans = [file.read_scan(number, intensity=True, colors=True, ignore_missing_fields=True) for number in numbers]
+    if not scans:
+        raise P2VError("has no points")
+    shared = [name for name in scans[0] if all(name in scan for scan in scans)]
+    columns = {
+        re.sub("^cartesian|^color", "", name).lower(): np.concatenate([scan[name] for scan in scans]) for name in shared
+    }
+    return dataclasses.replace(from_columns(columns), metres=1.0)
 
 
 def read_las(path: Path, options: FileOptions) -> Content:

@@ -8,6 +8,8 @@ import hashlib
 
 import numpy as np
 
+from p2v.geometry.boxes import within_reach
+
 LENGTH = 32
 TOLERANCE = 0.004  # root mean square. Two tessellations of a CAD part lie closer, two scans of one object farther
 REACH = TOLERANCE * LENGTH**0.5  # the same, as a distance
@@ -19,8 +21,8 @@ _DRAWS = np.arange(1, LENGTH + 1)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13, 1
 _WAVES, _PHASES = (8 * (_DRAWS[:, 1:] - 0.5)).astype(np.float32), (2 * np.pi * _DRAWS[:, :1]).astype(np.float32)
 
 
-def signature(columns: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """(LENGTH,) for points (3, N), which count equally or by their weights."""
+def signature(columns: np.ndarray, weights: np.ndarray | None = None, handed: bool = True) -> np.ndarray:
+    """(LENGTH,) for points (3, N), equal or weighted. Unless `handed`, a mirror image has the same."""
     stride = -(-columns.shape[1] // MAX_POINTS)
     points = columns[:, ::stride]
     shares = np.ones(points.shape[1]) if weights is None else weights[::stride]
@@ -28,14 +30,14 @@ def signature(columns: np.ndarray, weights: np.ndarray | None = None) -> np.ndar
     points = points - (points @ shares)[:, None]
     points = (points / np.sqrt((np.square(points) @ shares).sum())).astype(np.float32)
     shares = shares.astype(np.float32)
-    measures, mean = _measures(points, shares), np.zeros(LENGTH, np.float32)
+    measures, mean = _measures(points, shares, handed), np.zeros(LENGTH, np.float32)
     for start in range(0, len(shares), PIECE):
         waves = _WAVES @ measures[:, start : start + PIECE] + _PHASES
         mean += np.cos(waves, out=waves) @ shares[start : start + PIECE]
     return mean
 
 
-def _measures(points: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _measures(points: np.ndarray, shares: np.ndarray, handed: bool) -> np.ndarray:
     """(7, N) numbers that turning the shape leaves alone. None needs principal axes, which a cube or washer lacks."""
     covariance, squares = (points * shares) @ points.T, np.square(points).sum(0)
     along_long_axes = 2 * (points * (covariance @ points)).sum(0)
@@ -52,26 +54,15 @@ def _measures(points: np.ndarray, shares: np.ndarray) -> np.ndarray:
     pairs = (bearings[:, None] * bearings).reshape(9, -1)
     weighted = (pairs * shares).T
     third, fourth = ((own * ((own @ weighted) @ pairs)).sum(0) for own in (bearings, pairs))
-    return np.array([*radii, leaning, twisting, 6 * fourth, 10 * third])
+    return np.array([*radii, leaning, twisting * handed, 6 * fourth, 10 * third])
 
 
 def copies_among(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
     """For each query signature, the row of a copy among the known ones, or -1. Copies get the same row."""
     found = np.full(len(queries), -1)
-    if not len(queries) or not len(known):
-        return found
-    queries, known = queries.astype(np.float64), known.astype(np.float64)
-    # Copies are as close along any one direction, so sorting along the widest leaves few to compare.
-    direction = np.linalg.eigh(np.cov(np.concatenate([queries, known]).T))[1][:, -1]
-    order = np.argsort(known @ direction, kind="stable")
-    known, places = known[order], known[order] @ direction
-    for rows in np.array_split(np.argsort(queries @ direction), -(-len(queries) // 256)):
-        block, along = queries[rows], queries[rows] @ direction
-        start, end = np.searchsorted(places, [along.min() - REACH, along.max() + REACH])
-        if start < end:
-            near = known[start:end]
-            close = np.square(block).sum(1)[:, None] + np.square(near).sum(1) - 2 * block @ near.T <= REACH**2
-            found[rows] = np.where(close.any(1), order[start + close.argmax(1)], -1)
+    for rows, others, squares in within_reach(queries, known, REACH):
+        close = squares < np.inf
+        found[rows] = np.where(close.any(1), others[close.argmax(1)], -1)
     return found
 
 

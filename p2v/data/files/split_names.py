@@ -4,8 +4,6 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from p2v.errors import P2VError
-
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trn", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
@@ -66,33 +64,3 @@ def splits_in_names(paths: list[Path]) -> dict[Path, str]:
         if path.stem in pairs or (is_telling and set_apart) or alone:
             splits[path] = split
     return splits
-
-
-def splits_in_lists(lists: list[Path], shapes: list[Path]) -> dict[Path, str]:
-    """For a test.txt that names a shape on each line, by the end of its path, with or without the suffix."""
-    worded = with_split_words({path.stem for path in lists})
-    by_stem: dict[str, list[Path]] = defaultdict(list)
-    for shape in shapes if worded else ():
-        by_stem[shape.stem].append(shape)
-    splits: dict[Path, str] = {}
-    listed = [(path, worded[path.stem]) for path in lists if path.stem in worded]
-    for path, split in sorted(listed, key=lambda pair: ("train", "val", "test").index(pair[1])):  # the last wins
-        for line in path.read_text(encoding="utf-8-sig", errors="replace").replace("\\", "/").splitlines():
-            names = (line.strip(), re.split(r"[\s,;]", line.strip())[0].strip('"'))  # a label may follow
-            found = next(filter(None, (_meant(Path(name), by_stem) for name in names if name)), [])
-            if len(found) > 1:
-                raise P2VError(f"{path} lists {line.strip()}, which could be several files. Give their folders too.")
-            splits |= dict.fromkeys(found, split)
-    return splits
-
-
-def _meant(name: Path, by_stem: dict[str, list[Path]]) -> list[Path]:
-    """The files of that name whose folders agree best."""
-
-    def shared_folders(path: Path) -> int:
-        pairs = zip(reversed(name.parent.parts), reversed(path.parent.parts))
-        return next((number for number, (ours, theirs) in enumerate(pairs) if ours != theirs), len(name.parent.parts))
-
-    alike = by_stem.get(name.name) or by_stem.get(name.stem, [])
-    best = max(map(shared_folders, alike), default=0)
-    return [path for path in alike if shared_folders(path) == best]

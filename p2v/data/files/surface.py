@@ -68,6 +68,9 @@ class Surface:
         self.vertices, self.faces, self.corners = vertices, faces, distinct[ranked[areas > 0]]
         self.face_centers = (a + b + c)[areas > 0] / 3
 
+    def used_vertices(self) -> np.ndarray:
+        return self.vertices[np.bincount(self.corners.ravel(), minlength=len(self.vertices)) > 0]
+
     def sample(self, count: int) -> Sample:
         along, u, v = fixed_draws(3, count)
         totals = self.areas.cumsum()

@@ -28,7 +28,7 @@ class Tally:
     def lines(self) -> list[str]:
         facts = [fact + f" in {count:,} of them" * (count < self.shapes) for fact, count in self.facts.most_common(6)]
         dropped = [f"{count:,} {reason}" for reason, count in self.dropped.items()]
-        left_out = [f"{kind} ({_examples(names)})" for kind, names in self.left_out.items()]
+        left_out = [f"{kind} ({examples(names)})" for kind, names in self.left_out.items()]
         lists = {"Taken as": facts, "Points dropped": dropped, "Files left out": left_out}
         return [f"{title}: {', '.join(entries)}." for title, entries in lists.items() if entries]
 
@@ -36,8 +36,8 @@ class Tally:
         return [name for name, count in self.unused.items() if count == self.shapes]
 
 
-def _examples(names: list[str]) -> str:
-    return ", ".join(names[:2]) + f" and {len(names) - 2:,} more" * (len(names) > 2)
+def examples(names: list[str], most: int = 2) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def counted(count: int, thing: str, plural: str = "s") -> str:
