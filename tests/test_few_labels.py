@@ -87,6 +87,7 @@ def test_a_workbook_gives_numbers_and_names_as_they_were_typed():
         ("file,label\n000.npy,Plätte\n".encode("cp1252"), False, "CSV UTF-8"),
         ("file,label\n000.npy,rod\n".encode("utf-16"), False, "CSV UTF-8"),
         ("file,species,height\n000.npy,oak,3\n", False, "--target-column"),
+        ("file,label\n000.npy,#REF!\n", False, "formula"),
         ("file,label\nother.npy,rod\n", False, "No row"),
         ("file,label\n000.npy,\n", False, "Fill it in"),
         ("file,label,split\n000.npy,rod,later\n", False, "row 2"),
@@ -109,6 +110,13 @@ def test_rows_that_mean_no_one_file_are_named_and_label_nothing():
     assert labels_of(store) == {"b/x.npy": "two", "a/y.npy": "three"}
     said = " ".join(store.description())
     assert all(words in said for words in ("suffix: x (row 2)", "gone.npy (row 4)", "each other: z (row 7)"))
+
+
+def test_a_row_for_another_folders_file_labels_nothing_here():
+    flat_folder(each=1)
+    save("other/000.npy", box("cube", 0))
+    shutil.copy("scans/001.npy", "other")
+    assert labels_of(joined("file,label\nother/000.npy,cube\nother/001.npy,plate\n")) == {"001.npy": "plate"}
 
 
 def test_groups_stay_on_one_side_and_the_table_decides_the_split():
@@ -142,6 +150,7 @@ def test_few_labels_are_cross_validated_reviewed_and_all_trained_on():
     write_table(list(truth.items()), "scans/mine.csv")
     corrected = p2v("eval", "run", "--data", "scans")
     assert "20 shapes, 20 correct" in corrected.stdout and "Updating" not in corrected.stderr
+    assert "trained on 16 of these" in corrected.stderr
     assert "the table has changed" in refusal(*command, "--out", "run")
 
     save("new/rod.npy", box("rod", 99) * [10, 20, 30] + [512_000, 5_648_000, 240])
@@ -213,7 +222,9 @@ def test_label_adds_to_what_was_typed_and_never_repeats_a_shape():
     rows = list(csv.DictReader(Path("labels.csv").read_text().splitlines()))
     assert {truth[Path(row["file"]).name] for row in rows} == set(PROPORTIONS)
     assert all(Path(row["picture"]).read_bytes().startswith(b"\x89PNG") and not row["label"] for row in rows)
-    typed = "\ufeffnotes;file;label" + "".join(f'\r\n"hm; ok";{row["file"]};é' for row in rows)
+    typed = "\ufeffnotes;file;label" + "".join(
+        f'\r\n"hé; ok";{row["file"]};{number}' for number, row in enumerate(rows)
+    )
     Path("labels.csv").write_bytes(typed.encode())
     shutil.move("scans", "moved")
     p2v("label", "base", "moved", "--count", 100, "--out", "labels.csv")

@@ -73,6 +73,10 @@ CASES = {
     "a ball": (trimesh.creation.icosphere(3), trimesh.creation.uv_sphere(count=(24, 24)), "same"),
     "more holes": (flange(4), flange(6), "similar"),
     "one tiny hole fewer in a sheet": (flange(8, hole=0.15, thickness=0.2), flange(8, 48, 0.15, 0.2, 1), "similar"),
+    "a deeper groove": (
+        *(extruded([(0, 0), (100, 0), (100, 40), (50, low), (0, 40)], [], 60) for low in (28, 29)),
+        "similar",
+    ),
     "wider holes": (flange(hole=3), flange(hole=3.5), "similar"),
     "a sheet 3% thicker": (flange(thickness=1), flange(thickness=1.03), "similar"),
     "1% larger": (flange(sides=120), flange(sides=120).apply_scale(1.01), "scaled"),
@@ -145,6 +149,26 @@ def test_a_query_finds_its_part_first_although_the_files_have_moved(parts):
     least = sorted(match["similarity"] for match in found["matches"])[-1]
     (fewer,) = p2v_json("search", "parts.npz", "inches.stl", "--threshold", least)
     assert 0 < len(fewer["matches"]) < 5 and all(match["similarity"] > least - 1e-5 for match in fewer["matches"])
+
+
+def test_a_library_is_not_read_again_nor_mixed_up_with_another(parts):
+    assert "0 added, 0 changed" in p2v("embed", "base", "library", "--out", "parts.npz").stdout
+    shutil.move("library", "offline")
+    Path("new").mkdir()
+    hook().apply_scale(2).export("new/hook.stl")
+    assert "p2v data preprocess" in refusal("embed", "base", "new", "--out", "parts.npz", "--units", "in")
+    assert "9 shapes: 1 added" in p2v("embed", "base", "new", "--out", "parts.npz").stdout
+
+
+def test_clouds_are_the_same_only_if_they_could_be_samples_of_one_surface():
+    def sampled(mesh, seed, count=3000):
+        points = trimesh.sample.sample_surface(placed(mesh, seed), count, seed=seed)[0]
+        return read_one(save("cloud.npy", points), points=count).cloud.body()[0]
+
+    ours = sampled(hook(), 1)
+    assert compare(ours, sampled(hook(), 2)).verdict == compare(ours, body(hook())).verdict == "same"
+    assert compare(ours, sampled(hook().apply_scale([1, 1, 1.15]), 2)).verdict == "similar"
+    assert compare(sampled(hook(), 1, 150), sampled(hook(), 2, 150)).verdict == "similar"
 
 
 def test_duplicates_are_groups_with_their_relatives_apart(parts):

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from p2v.cli import display
 from p2v.cli import options as o
 from p2v.cli.reading import Reading
-from p2v.data.files.options import NOTHING
+from p2v.data.files.options import NOTHING, FileOptions
 from p2v.errors import P2VError
 from p2v.outputs import Output, stamp_of
 from p2v.tables import Figure, Table
@@ -16,6 +16,7 @@ from p2v.tables import Figure, Table
 if TYPE_CHECKING:
     from p2v.inference.searching import Match, Search
 
+CAD = FileOptions(units="mm")
 MAX_DRAWN = 48  # parts in a picture
 COLUMNS = ["file", "match", "similarity", "verdict"]
 
@@ -52,8 +53,12 @@ def embed(
         usual = earlier.usual if earlier else NOTHING
         reading = Reading(model.settled(earlier.orientation) if earlier else model, paths, files, usual)
         update = Update(output, earlier, model, level, reading.entries, paths)
+        said = FileOptions(up=files.up, units=files.units)
+        if not update.holds_only_these() and said.or_else(usual, CAD) != usual.or_else(CAD):
+            remedy = "For a folder that differs, state them with p2v data preprocess, and embed it without"
+            raise P2VError(f"{out} holds other files, with another --units or --up. {remedy}.")
         keep = {"shape": "body", "point": "content"}.get(level, "")
-        update.run(lambda entries: reading.shapes(keep, entries), usual.or_else(files.options))
+        update.run(lambda entries: reading.shapes(keep, entries), said.or_else(usual))
     changes = ", ".join(f"{update.counts[change]:,} {change}" for change in ("added", "changed", "dropped"))
     total = counted(update.counts["total"], "shape")
     reading.finish([], Table(f"{out} has {total}: {changes}." if earlier else f"Wrote {out}, with {total}.", [], []))
@@ -85,8 +90,10 @@ def search(
     o.check_one_form(as_json, as_csv)
     if duplicates == bool(paths):
         raise P2VError("Pass either the shapes to look for, or --duplicates.")
-    if duplicates and (top or picture or model_name or files.options.said()):
-        raise P2VError("--top, --picture, --model and the options that describe files go with shapes to look for.")
+    if duplicates and (top or picture or model_name or files.options.said() or machine != o.Machine()):
+        raise P2VError("--top, --picture and the options for files and the model go with shapes to look for.")
+    if force and not picture:
+        raise P2VError("--force goes with --picture.")
     if threshold is not None and not -1 <= threshold <= 1:
         raise P2VError(f"--threshold {threshold:g} is no similarity. Give one from -1 to 1, such as 0.95.")
     if tolerance is not None and not 0 < tolerance <= 0.05:

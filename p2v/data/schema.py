@@ -58,8 +58,8 @@ class Schema:
         up = said.up or (f"{self.up}, {like_training} (change it with --up)" if self.up else "unknown")
         lies_any_way = self.settled(said.orientation).orientation == "any"
         lines = ["Orientation: any." if lies_any_way else f"Up axis: {up}."]
-        if said.units and not self.units and self.orientation != "open":
-            lines.append("Real size is no input of this model.")
+        if said.units and not self.units:
+            lines.append(f"Units: {said.units}, though size is no input of this model.")
         if self.units and not said.units:
             lines.append(
                 f"Units: {self.units}, {like_training}, unless a file states its own (change them with --units)."

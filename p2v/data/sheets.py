@@ -63,7 +63,8 @@ def _file_column(header: list[str], rows: list[Row], finder: Finder) -> int:
 
     def merit(column: int) -> tuple[bool, bool, int]:
         found = {row for _, cells in rows[:2000] for row in finder.meant(cells[column])[0][:1]}
-        return bool(found), bool(_FILE_COLUMN.fullmatch(plain_name(header[column]))), len(found)
+        name = plain_name(header[column])
+        return bool(found) or name == "file", bool(_FILE_COLUMN.fullmatch(name)), len(found)
 
     return max(range(len(header)), key=merit)
 

@@ -88,7 +88,9 @@ class Subset:
             return np.isin(self.store.keys[self.rows], memento["keys"]) - 1
         labels = np.array(memento["labels"])
         known = Signed(np.frombuffer(bytes.fromhex(memento["signatures"]), "<f4").reshape(len(labels), -1), labels)
-        return dataclasses.replace(self.signed, labels=self._positions_in(memento["classes"])).copies_in(known)
+        # In a table, another label than in training is a correction, and the shape is still the same.
+        ours = np.full(len(self), -1) if self.store.targets_digest else self._positions_in(memento["classes"])
+        return dataclasses.replace(self.signed, labels=ours).copies_in(known)
 
     def occur_in(self, mementos: list[dict[str, Any]]) -> np.ndarray:
         """Whether each shape, a copy of it or another of its group is among theirs."""
@@ -137,7 +139,9 @@ def select(store: Store, settings: Settings, usable: Usable) -> Splits:
 def _for_cross_validation(shapes: Subset, count: int) -> Splits:
     shapes = shapes[np.argsort(shapes.store.keys[shapes.rows], kind="stable")]  # so that names make no difference
     folds = folds_of(shapes.signed, shapes.store.keys[shapes.rows], count)
-    return Splits(shapes, shapes[:0], shapes[:0], shapes.store.schema, folds=folds if len(folds) > 1 else [])
+    if len(folds) < 2:
+        raise P2VError("The labelled shapes are all copies or in one group, so none can be held out. Label others too.")
+    return Splits(shapes, shapes[:0], shapes[:0], shapes.store.schema, folds=folds)
 
 
 def _per_class(shapes: Subset, count: int, random: np.random.Generator) -> Subset:

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import filecmp
 import math
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +26,7 @@ from p2v.files import digest
 SPLIT, GROUP = "split|set|subset|partition", "group(id)?"
 _TARGET = "label|class|category|target|value"
 _ASIDES = "picture|notes?|comments?|remarks?"
-_BLANK = ("", "?", "-", "n/a", "#n/a", "nan", "null")
+_BLANK = ("", "?", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
 class Targets(NamedTuple):
@@ -42,12 +44,11 @@ def with_targets(store: Store, targets: Targets) -> Store:
     if not path:
         return store
     source = Path(store.provenance.source)
-    finder = Finder(
-        str((source.parent if source.is_file() and source.name in name else source) / name) for name in store.names
-    )
+    files = [(source.parent if source.name in name and source.is_file() else source) / name for name in store.names]
+    finder = Finder(map(str, files))
     sheet = Sheet.read(Path(path).expanduser(), finder)
     target = _target_column(sheet, column)
-    rows, notes = _rows_by_shape(sheet, finder, target, store)
+    rows, notes = _rows_by_shape(sheet, finder, target, files)
     filled = {shape: row for shape, row in rows.items() if row[1][target].lower() not in _BLANK}
     if not filled:
         raise P2VError(f"{path} has nothing in its column {sheet.header[target]} yet. Fill it in, and save it.")
@@ -55,7 +56,9 @@ def with_targets(store: Store, targets: Targets) -> Store:
     joined, shapes = copy.copy(store), range(len(store.names))
     cells = [filled[shape][1][target] if shape in filled and not as_numbers else None for shape in shapes]
     classes, joined.labels = classes_of([cell and re.sub(r"^(-?\d+)\.0$", r"\1", cell) for cell in cells], [])
-    if as_numbers:
+    if not as_numbers:
+        _check_are_classes(sheet, list(filled.values()), target)
+    else:
         joined.numbers = np.full(len(shapes), np.nan)
         joined.numbers[list(filled)] = _numbers(sheet, list(filled.values()), target)
     if (group := sheet.column(GROUP)) not in (None, target):
@@ -63,7 +66,7 @@ def with_targets(store: Store, targets: Targets) -> Store:
         joined.groups = np.unique([name or f"\n{shape}" for shape, name in enumerate(names)], return_inverse=True)[1]
 
     signed = Signed.of(store.signatures, store.metres, joined.labels, False, joined.groups)
-    sides = _sides(store, sheet, rows)
+    sides = _sides(store, sheet, rows, target)
     joined.splits, is_drawn, on_splits = divided(store.names, sides, signed, store.keys, np.isin(shapes, list(filled)))
     joined.schema = dataclasses.replace(store.schema, classes=classes, parts=[], class_parts=[], benchmark=None)
     taken = f"{sheet.path.name}: {sheet.header[target]} of {counted(len(filled), 'shape')}"
@@ -94,28 +97,31 @@ def _target_column(sheet: Sheet, wanted: str) -> int:
     return others[choices[0]]
 
 
-def _rows_by_shape(sheet: Sheet, finder: Finder, target: int, store: Store) -> tuple[dict[int, Row], list[str]]:
+def _rows_by_shape(sheet: Sheet, finder: Finder, target: int, files: list[Path]) -> tuple[dict[int, Row], list[str]]:
     """Each shape's row, and what is to be said of the rows that give none."""
     claims: dict[int, list[tuple[tuple[int, int], Row]]] = defaultdict(list)
     lost: list[Row] = []
     ambiguous: list[Row] = []
     for row in sheet.rows:
         shapes, fit = finder.meant(sheet.file_of(row))
-        if len(shapes) == 1:
+        if len(shapes) == 1 and _is_another_file(sheet.path.parent, sheet.file_of(row), files[shapes[0]]):
+            lost.append(row)
+        elif len(shapes) == 1:
             claims[shapes[0]].append((fit, row))
         else:
             (ambiguous if shapes else lost).append(row)
     chosen, contradicting = {}, []
+    telling = [column for column in (target, sheet.column(SPLIT), sheet.column(GROUP)) if column is not None]
     for shape, rivals in claims.items():
         best = [row for fit, row in rivals if fit == max(rivals)[0]]
         lost += [row for _, row in rivals if row not in best]
         best = [row for row in best if row[1][target]] or best
-        if len({row[1][target].casefold() for row in best}) > 1:
+        if len({tuple(row[1][column].casefold() for column in telling) for row in best}) > 1:
             contradicting += best
         else:
             chosen[shape] = best[0]
     problems = {
-        "name no readable file": lost,
+        "name no readable file of this data": lost,
         "could mean several files, so add their folder or suffix": ambiguous,
         "contradict each other": contradicting,
     }
@@ -125,8 +131,23 @@ def _rows_by_shape(sheet: Sheet, finder: Finder, target: int, store: Store) -> t
         if rows
     ]
     if not chosen:
-        raise P2VError(" ".join([f"No row of {sheet.path} names one file, such as {store.names[0]}.", *notes]))
+        raise P2VError(" ".join([f"No row of {sheet.path} names one file, such as {files[0].name}.", *notes]))
     return chosen, notes
+
+
+def _is_another_file(folder: Path, name: str, found: Path) -> bool:
+    """A row for monday/1.xyz says nothing about tuesday/1.xyz, unless that is a copy."""
+    named = [path for path in (folder / name, Path(name)) if os.path.isfile(path)] if Path(name).parent.name else []
+    return bool(named) and os.path.isfile(found) and not any(filecmp.cmp(path, found) for path in named)
+
+
+def _check_are_classes(sheet: Sheet, rows: list[Row], column: int) -> None:
+    labels = {cells[column] for _, cells in rows}
+    for number, cells in rows:
+        if re.fullmatch(r"#[A-Z/0]+[!?]", cells[column]):
+            raise P2VError(f"{sheet.path}, row {number}: {cells[column]} is a formula's error. Correct it.")
+    if len(labels) > max(5, 0.8 * len(rows)) and all(re.fullmatch(r"[-+\d.,eE]+", label) for label in labels):
+        raise P2VError(f"{sheet.path} has another number in nearly every row. To learn numbers, use --task regression.")
 
 
 def _numbers(sheet: Sheet, rows: list[Row], column: int) -> list[float]:
@@ -136,7 +157,8 @@ def _numbers(sheet: Sheet, rows: list[Row], column: int) -> list[float]:
     marked = [cell for cell in cells if grouping in cell]
     could_be_thousands = all(re.fullmatch(rf"-?[1-9]\d{{0,2}}([{grouping}]\d{{3}})+", cell) for cell in marked)
     if marked and (could_be_thousands or {".", ","} <= set("".join(cells))):
-        raise P2VError(f"{sheet.path} has numbers such as {marked[0]}. Save it without thousands separators.")
+        remedy = "Save it without thousands separators, or as XLSX"
+        raise P2VError(f"{sheet.path} has numbers such as {marked[0]}, which can be read two ways. {remedy}.")
     numbers = []
     for (row, _), cell in zip(rows, cells):
         is_number = re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell)
@@ -146,10 +168,10 @@ def _numbers(sheet: Sheet, rows: list[Row], column: int) -> list[float]:
     return numbers
 
 
-def _sides(store: Store, sheet: Sheet, rows: dict[int, Row]) -> list[str | None]:
+def _sides(store: Store, sheet: Sheet, rows: dict[int, Row], target: int) -> list[str | None]:
     """The table's splits if it has any, and else those that came with the files."""
     sides: list[str | None] = [None] * len(store.names)
-    column = sheet.column(SPLIT)
+    column = sheet.column(SPLIT) if sheet.column(SPLIT) != target else None
     stated = {shape: row for shape, row in rows.items() if column is not None and row[1][column]}
     for shape, (number, cells) in stated.items():
         assert column is not None

@@ -28,13 +28,14 @@ def open_described(
 
 
 def open_for(model: Model, data: str, given: FileOptions, targets: str = "", column: str = "") -> Store:
-    """Data without labels of its own gets those of the table that the model was trained with."""
+    """The data that the model was trained on gets its table again, as that is now."""
     if (targets and model.task.labels_points) or (column and not targets):
         raise P2VError("--target-column goes with --targets, and that with a label or number per file, not parts.")
     own, as_numbers = model.settings.data, model.task.targets == "numbers"
     if not targets and own.targets:
-        has_labels = open_data(data, model.required(given), model.assumptions).schema.classes and not as_numbers
-        targets, column = ("", "") if has_labels else (own.targets, own.target_column)
+        source = open_data(data, model.required(given), model.assumptions).provenance.source
+        if source == model.checkpoint.lineage[-1]["source"]:
+            targets, column = own.targets, own.target_column
     table = Targets(targets, column, as_numbers)
     store, schema = open_described(data, model.required(given), model.assumptions, table=table), model.schema
     schema.check_up(store.schema.up, store.name)

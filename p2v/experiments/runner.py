@@ -145,6 +145,8 @@ class Runner:
             val, test = (unseen(shapes, parent.checkpoint) for shapes in (data.val, data.test))
             data = dataclasses.replace(data, val=val, test=test)
         entry: dict[str, Any] = {"settings": settings.flat(), "benchmark": data.schema.benchmark}
+        if settings.data.targets:
+            entry["source"] = self.store.provenance.source
         if not data.schema.benchmark:  # so that later scores know these shapes again
             entry["labelled" if task.targets else "unlabelled"] = data.train.memento()
         lineage = [*((parent.checkpoint.lineage or [{}]) if parent else []), entry]

@@ -10,6 +10,8 @@ from p2v.geometry.boxes import blocks
 
 SAMPLES = 1500
 SMOOTH = 0.8  # the least cosine between the facets of one curved face
+MAX_SLACK = 0.02  # as of a circle with 16 sides
+LEAST_POINTS = 500  # fewer say too little about the surface between them, so only a copy coincides with them
 FACING = 0.6  # the least cosine between two surfaces that are to count as one
 SLIVER = 1e-4  # a narrower face owes its normal to rounding
 
@@ -88,7 +90,7 @@ class Body:
     def slack(self) -> np.ndarray:
         """(F,) how far each facet may lie from the curved face that it stands for."""
         if self.gap:
-            return np.full(len(self.points), self.gap)
+            return np.full(len(self.points), self.gap * (len(self.points) >= LEAST_POINTS))
         ends = np.sort(np.stack([self.faces, np.roll(self.faces, 1, 1)], 2).reshape(-1, 2).astype(np.int64), 1)
         order = np.argsort(keys := ends[:, 0] * len(self.points) + ends[:, 1])
         shared = np.flatnonzero(np.diff(keys[order]) == 0)
@@ -97,9 +99,16 @@ class Body:
         lengths = _length(np.subtract(*self.points[ends[edges[0]].T]))
         # A chord lies an eighth of its length times its angle below the arc. A flat face beside a fillet does not.
         widths = (_length(self._crossed)[edges // 3] / lengths.clip(1e-12)).min(0)
-        at_points = np.zeros(len(self.points))
-        sags = np.where(cosines > SMOOTH, widths * np.arccos(cosines) / 8, 0)
-        np.maximum.at(at_points, ends[edges[0]].ravel(), sags.repeat(2))
+        angles = np.where(cosines > SMOOTH, np.arccos(cosines), 0)
+
+        def most_at_points(values: np.ndarray) -> np.ndarray:
+            most = np.zeros(len(self.points))
+            np.maximum.at(most, ends[edges[0]].ravel(), values.repeat(2))
+            return most
+
+        # One crease alone is a groove or a bend. A curve goes on across the facets beside it.
+        onward = most_at_points(angles)[self.faces[edges // 3, (edges + 1) % 3]].max(0)
+        at_points = most_at_points((widths * np.minimum(angles, 2 * onward) / 8).clip(0, MAX_SLACK))
         return at_points[self.faces].max(1)
 
     def _probes(self, faces: np.ndarray, weights: np.ndarray) -> Probes:

@@ -13,6 +13,7 @@ from p2v.geometry.fitting import Fit, joined, refined, rough_fits
 VERDICTS = ("same", "mirrored", "scaled", "similar")  # the closest first
 TOLERANCE = 0.002  # of the part's diameter
 DIMENSIONS = 0.02  # by which no overall dimension may differ, however thin the part is
+RESAMPLED = 0.28  # of a cloud's gap; on a surface sampled at random, the mean distance is 0.26
 TRIES = 4  # fits of each hand that are measured in full
 ROUGHNESS = 0.006  # how far off a right fit may be before it is refined
 
@@ -58,13 +59,13 @@ def _first_to_hold(ours: Body, theirs: Body, fits: list[Fit], tolerance: float) 
             return Comparison("mirrored" if fit.mirrors else "same", 1.0, fit.mirrors, fit)
         if spots := _misfit(ours, theirs, fit, tolerance):
             fits = [other for other in fits if spots(other).max() < 2 * tolerance + ROUGHNESS]
-        elif _have_equal_dimensions(ours, theirs, fit, tolerance):
+        elif _agree_overall(ours, theirs, fit, tolerance):
             return Comparison("scaled", scale, fit.mirrors, fit)
     return None
 
 
 def _holds(ours: Body, theirs: Body, fit: Fit, tolerance: float) -> bool:
-    return _have_equal_dimensions(ours, theirs, fit, tolerance) and not _misfit(ours, theirs, fit, tolerance)
+    return _agree_overall(ours, theirs, fit, tolerance) and not _misfit(ours, theirs, fit, tolerance)
 
 
 def _misfit(ours: Body, theirs: Body, fit: Fit, tolerance: float) -> Callable[[Fit], np.ndarray] | None:
@@ -78,6 +79,16 @@ def _misfit(ours: Body, theirs: Body, fit: Fit, tolerance: float) -> Callable[[F
         if len(off := np.flatnonzero(excess(body is ours, probes, fit, 2 * tolerance) > 2 * tolerance)):
             return functools.partial(excess, body is ours, probes.at(off[:8]))
     return None
+
+
+def _agree_overall(ours: Body, theirs: Body, fit: Fit, tolerance: float) -> bool:
+    """A cloud's gaps excuse much at each point, so on average it must be as close as another sample of it would be."""
+    for one, cloud, way in ((ours, theirs, fit), (theirs, ours, fit.inverse())):
+        if cloud.gap:
+            steps, found = cloud.closest(one.sample(500).moved(*way), cloud.gap)
+            if np.where(found < 0, cloud.gap, np.linalg.norm(steps, axis=1)).mean() > RESAMPLED * cloud.gap + tolerance:
+                return False
+    return _have_equal_dimensions(ours, theirs, fit, tolerance)
 
 
 def _have_equal_dimensions(ours: Body, theirs: Body, fit: Fit, tolerance: float) -> bool:

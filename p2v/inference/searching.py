@@ -45,8 +45,9 @@ class Match:
         if verdict != "scaled" or scale is None:
             return verdict
         factor = max(scale, 1 / scale)
-        units = [f" ({name} and millimetres)" for ratio, name in _UNITS.items() if abs(factor / ratio - 1) < 0.005]
-        return f"scaled {'×' if scale > 1 else '1/'}{factor:.4g}{''.join(units)}" + ", mirrored" * mirrored
+        factor = next((ratio for ratio in _UNITS if abs(factor / ratio - 1) < 0.005), factor)
+        units = f" ({_UNITS[factor]} and millimetres)" if factor in _UNITS else ""
+        return f"scaled {'×' if scale > 1 else '1/'}{factor:.4g}{units}" + ", mirrored" * mirrored
 
 
 class Search:

@@ -57,7 +57,8 @@ class Update:
         paths: list[Path],
     ) -> None:
         self.output, self.earlier, self.level = output, earlier, level
-        self._real = functools.cache(os.path.realpath)
+        self._real_folder = functools.cache(self._below_its_root)
+        self._folders = [path for path in paths if path.is_dir()]
         self.versions = {self._place(entry.path): _version(entry) for entry in entries}
         orientations = {entry.options.orientation for entry in entries}
         common = min(orientations, key=["any", "upright", "aligned"].index)
@@ -66,18 +67,23 @@ class Update:
         self.new: dict[str, list[int]] = defaultdict(list)
         self.texts: dict[str, list[str]] = {name: [] for name in _TEXTS}
         self.counts: Counter[str] = Counter()
-        current = self._take_stock(earlier, entries, paths) if earlier else set()
+        current = self._take_stock(earlier, entries) if earlier else set()
         first = {(self._place(entry.path), entry.rows): entry for entry in reversed(entries)}  # if named twice
         self.unread = [entry for (place, _), entry in reversed(first.items()) if place not in current]
 
     def _place(self, path: Path) -> str:
-        return readable(os.path.join(self._real(path.parent), path.name))  # noqa: PTH118
+        return readable(os.path.join(self._real_folder(path.parent), path.name))  # noqa: PTH118
 
-    def _take_stock(self, earlier: Collection, entries: list[Entry], paths: list[Path]) -> set[str]:
+    def _below_its_root(self, folder: Path) -> str:
+        """Links within a named folder are not followed, so that its files are known to be its own."""
+        root = next((root for root in self._folders if folder.is_relative_to(root)), folder)
+        return str(Path(os.path.realpath(root), folder.relative_to(root)))
+
+    def _take_stock(self, earlier: Collection, entries: list[Entry]) -> set[str]:
         """Keep the rows that still stand for a file. Returns the files that have not changed."""
-        folders = tuple(readable(os.path.join(self._real(path), "")) for path in paths if path.is_dir())  # noqa: PTH118
+        folders = tuple(readable(os.path.join(os.path.realpath(path), "")) for path in self._folders)  # noqa: PTH118
         names, current = {entry.name for entry in entries}, set()
-        by_name_and_size = {(Path(place).name, version.partition(" ")[0]) for place, version in self.versions.items()}
+        by_name_and_state = {(Path(place).name, version.partition(" ")[0]) for place, version in self.versions.items()}
         for row, (name, place, version) in enumerate(zip(*(earlier.columns[name].tolist() for name in _TEXTS))):
             if place in self.versions:
                 current |= {place} if version == self.versions[place] else set()
@@ -87,7 +93,9 @@ class Update:
             elif place.startswith(folders):
                 self.counts["dropped"] += 1
                 continue
-            elif (os.path.basename(place), version.partition(" ")[0]) in by_name_and_size and not os.path.exists(place):  # noqa: PTH119
+            elif (os.path.basename(place), version.partition(" ")[0]) in by_name_and_state and not os.path.exists(
+                place
+            ):  # noqa: PTH119
                 continue  # it has moved here
             self.old[place].append(row)
         return current
@@ -147,7 +155,7 @@ class Update:
         stretches = self._stretches(fresh)
         facts = {
             "format_version": FORMAT_VERSION,
-            "stamp": self.output.stamp.encode() if self._holds_only_these() else b"",
+            "stamp": self.output.stamp.encode() if self.holds_only_these() else b"",
             "model": model.name if locating.is_name(model.name) else str(Path(model.name).resolve()),
             "fingerprint": model.fingerprint(),
             "level": self.level,
@@ -167,7 +175,7 @@ class Update:
                     add_array(archive, name, (source[name][b[0] : b[-1]] for (source, *_), b in zip(stretches, bounds)))
                     add_array(archive, offsets, [np.append(0, np.concatenate([*map(np.diff, bounds)]).cumsum())])
 
-    def _holds_only_these(self) -> bool:
+    def holds_only_these(self) -> bool:
         """Only then may the same command, with new weights, replace it."""
         return self.old.keys() <= self.versions.keys()
 
@@ -183,6 +191,7 @@ class Update:
 
 
 def _version(entry: Entry) -> str:
-    """The file's size, and a hash that changes whenever reading it would give something else."""
+    """The file's size and time, which a move keeps, and a hash of all that reading it depends on."""
     stamps = [stamp(path) for path in (entry.path, *(path for _, path in entry.beside))]
-    return f"{stamps[0][0]} {digest([stamps, entry.options.said()])}"
+    options = {name: value for name, value in entry.options.said().items() if value}
+    return f"{stamps[0][0]}-{stamps[0][1]} {digest([stamps, options])}"

@@ -18,7 +18,7 @@ class Worksheet:
         if path.suffix.lower() != ".csv":
             raise P2VError(f"--out {path} must end in .csv.")
         self.path, self.pictures, self.force = path, path.with_name(f"{path.stem}-pictures"), force
-        self._sheet(Finder([]))  # so that no work is done in vain
+        self.sheet = self._sheet(Finder([]))  # so that no work is done in vain
 
     def _sheet(self, finder: Finder) -> Sheet | None:
         if not self.path.is_file() or not self.path.stat().st_size:
@@ -37,8 +37,8 @@ class Worksheet:
 
     def listed(self, names: list[str]) -> list[int]:
         """Which of these shapes it has a row for."""
-        finder = Finder(map(os.path.realpath, names))
-        sheet = self._sheet(finder)
+        finder = Finder(map(os.path.abspath, names))
+        sheet = self.sheet = self._sheet(finder)
         meant = (finder.meant(sheet.file_of(row))[0] for row in sheet.rows) if sheet else ()
         return sorted({rows[0] for rows in meant if len(rows) == 1})
 
@@ -46,7 +46,7 @@ class Worksheet:
         return self.pictures / f"{safe_stem(name)}-{digest(os.path.realpath(name))[:6]}.png"
 
     def add(self, names: list[str]) -> None:
-        sheet, text = self._sheet(Finder(names)), io.StringIO()
+        sheet, text = self.sheet, io.StringIO()
         header, file_column = (sheet.header, sheet.file_column) if sheet else (["file", "label", "picture"], 0)
         earlier = self.path.read_bytes() if sheet else b""
         ending = "\r\n" if b"\r\n" in earlier else "\n"
