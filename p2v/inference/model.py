@@ -108,8 +108,8 @@ class Model:
         """Equal for models that embed alike."""
         data, model = self.settings.data, self.settings.model
         sizes = [data.points, data.sampling, self.schema.pool, model.heads, self.backbone.patches, model.patch_size]
-        sizes += ["mean of blocks"] if model.mean_of_blocks else []
         more = {key: value for key, value in self.schema.essentials().items() if key in SEEN_IN_VIEWS}
+        more |= {"mean_of_blocks": True} if model.mean_of_blocks else {}
         return digest([self.checkpoint.digest(), sizes, *([more] if more else [])])
 
     @property

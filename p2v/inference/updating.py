@@ -72,18 +72,18 @@ class Update:
         self.unread = [entry for (place, _), entry in reversed(first.items()) if place not in current]
 
     def _place(self, path: Path) -> str:
-        return readable(os.path.join(self._real_folder(path.parent), path.name))  # noqa: PTH118
+        return readable(self._real_folder(path.parent) + path.name)
 
     def _below_its_root(self, folder: Path) -> str:
         """Links within a named folder are not followed, so that its files are known to be its own."""
         root = next((root for root in self._folders if folder.is_relative_to(root)), folder)
-        return str(Path(os.path.realpath(root), folder.relative_to(root)))
+        return os.path.normpath(Path(os.path.realpath(root), folder.relative_to(root))).rstrip(os.sep) + os.sep
 
     def _take_stock(self, earlier: Collection, entries: list[Entry]) -> set[str]:
         """Keep the rows that still stand for a file. Returns the files that have not changed."""
-        folders = tuple(readable(os.path.join(os.path.realpath(path), "")) for path in self._folders)  # noqa: PTH118
+        folders = tuple(readable(self._real_folder(path)) for path in self._folders)
         names, current = {entry.name for entry in entries}, set()
-        by_name_and_state = {(Path(place).name, version.partition(" ")[0]) for place, version in self.versions.items()}
+        likenesses = {_likeness(*known) for known in self.versions.items()}
         for row, (name, place, version) in enumerate(zip(*(earlier.columns[name].tolist() for name in _TEXTS))):
             if place in self.versions:
                 current |= {place} if version == self.versions[place] else set()
@@ -93,9 +93,7 @@ class Update:
             elif place.startswith(folders):
                 self.counts["dropped"] += 1
                 continue
-            elif (os.path.basename(place), version.partition(" ")[0]) in by_name_and_state and not os.path.exists(
-                place
-            ):  # noqa: PTH119
+            elif _likeness(place, version) in likenesses and not os.path.exists(place):
                 continue  # it has moved here
             self.old[place].append(row)
         return current
@@ -190,8 +188,13 @@ class Update:
         return found
 
 
+def _likeness(place: str, version: str) -> tuple[str, str]:
+    """What a move leaves alone: a file's name, size and time."""
+    return place.rpartition(os.sep)[2], version.partition(" ")[0]
+
+
 def _version(entry: Entry) -> str:
-    """The file's size and time, which a move keeps, and a hash of all that reading it depends on."""
+    """The file's size and time, and a hash of all that reading it depends on."""
     stamps = [stamp(path) for path in (entry.path, *(path for _, path in entry.beside))]
     options = {name: value for name, value in entry.options.said().items() if value}
     return f"{stamps[0][0]}-{stamps[0][1]} {digest([stamps, options])}"
