@@ -21,7 +21,7 @@ from p2v.errors import P2VError, Stopped
 from p2v.experiments import holding_out
 from p2v.inference.choosing import most_typical
 from p2v.tasks.intervals import share_interval
-from p2v.tasks.trust import temperature_of
+from p2v.tasks.trust import reach_of, temperature_of
 
 QUICK = ["--scratch", *TOY, "--set", "head.width=16", "--set", "train.steps=40", "--set", "train.learning_rate=0.01"]
 PROPORTIONS = {"rod": (1, 0.05, 0.05), "plate": (1, 1, 0.02), "cube": (1, 1, 1)}
@@ -206,6 +206,11 @@ def test_intervals_and_temperatures_are_the_known_ones():
     assert temperature_of(logits / 3, torch.multinomial(logits.softmax(1), 1)[:, 0]) == pytest.approx(1 / 3, rel=0.06)
     sure = torch.eye(2).repeat(9, 1)
     assert (sure / temperature_of(sure, sure.argmax(1))).softmax(1).max() == pytest.approx(19 / 20, abs=0.01)
+
+
+def test_one_odd_shape_does_not_make_everything_familiar():
+    ordinary = torch.linspace(0.4, 0.6, 19)
+    assert 0.57 < reach_of(torch.cat([ordinary, torch.tensor([5.0])])) < 0.66
 
 
 def test_each_cluster_gets_a_label_before_any_gets_a_second():

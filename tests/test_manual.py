@@ -50,7 +50,7 @@ def toy_world(shapes, monkeypatch):
     Path("labels.csv").write_text(
         "file,label\n" + "".join(f"{name},{path.parent.name}\n" for name, path in scans.items())
     )
-    Path("heights.csv").write_text("file,height\n" + "".join(f"{name},{len(name)}\n" for name in scans))
+    Path("heights.csv").write_text("file,height\n" + "".join(f"{name},{row}\n" for row, name in enumerate(scans)))
     for split in ("train", "test"):
         shutil.copytree(shapes / split / "airplane", Path("cars", split))
 

@@ -1,6 +1,5 @@
 """What held-out shapes teach about a model's answers: how sure it may be, and which shapes it has no business with."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 KNOWN_SHAPES = 2000  # whose features a model keeps, at most
+ENOUGH_FOR_A_TAIL = 100
 NOISE_MARGIN = 0.85
 FALSE_ALARMS = 0.05  # the share of ordinary shapes that is called unfamiliar
 
@@ -38,9 +38,14 @@ def strangeness(features: Tensor, known: Tensor, among_themselves: bool = False)
 
 
 def reach_of(held_out: Tensor) -> float:
-    """From the strangeness of held-out shapes. Among few, it is the greatest."""
-    rank = min(math.ceil((len(held_out) + 1) * (1 - FALSE_ALARMS)), len(held_out))
-    return held_out.kthvalue(rank).values.item()
+    """From the strangeness of held-out shapes.
+
+    Among a few dozen, one oddity would decide the upper end. So that counts only as far as the bulk bears it out.
+    """
+    if len(held_out) >= ENOUGH_FOR_A_TAIL:
+        return held_out.quantile(1 - FALSE_ALARMS).item()
+    middle, upper = (held_out.quantile(share).clamp(min=1e-6).item() for share in (0.5, 0.8))
+    return min(held_out.max().item(), upper**2 / middle)  # the 95th percentile, if their logarithms are normal
 
 
 def temperature_of(logits: Tensor, labels: Tensor) -> float:
