@@ -12,14 +12,16 @@ from p2v.errors import P2VError
 if TYPE_CHECKING:
     from p2v.inference.model import Model, load
     from p2v.tasks.classification import Prediction
+    from p2v.tasks.regression import Estimate
     from p2v.tasks.segmentation import Segmentation
 
 __version__ = "0.1.0"
-__all__ = ["Model", "P2VError", "Prediction", "Segmentation", "load"]
+__all__ = ["Estimate", "Model", "P2VError", "Prediction", "Segmentation", "load"]
 _HOMES = {
     "load": "inference.model",
     "Model": "inference.model",
     "Prediction": "tasks.classification",
+    "Estimate": "tasks.regression",
     "Segmentation": "tasks.segmentation",
 }
 

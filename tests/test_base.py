@@ -1,5 +1,7 @@
 """The built-in model, the shapes that it is made from, and the recipes that start from it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -95,3 +97,30 @@ def test_naming_the_commonest_part_everywhere_scores_badly_when_pooled():
     counts = overlaps(torch.zeros_like(true), true, true >= 0, 4).numpy()
     assert pooled_ious(counts) == {0: 0.8, 1: 0, 2: 0, 3: 0}
     assert shape_iou(counts, np.ones((3, 4))) == pytest.approx(0.7)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_lanes_and_packed_weights_change_no_answer_and_outlive_no_call(two_threads):
+    model, clouds = library.load("base"), [cloud(number=number, points=1024) for number in range(75)]
+    together = model.embed(clouds)
+    np.testing.assert_allclose(together[[0, 40, 74]], [model.embed(clouds[row])[0] for row in (0, 40, 74)], atol=1e-4)
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == 2
+    model.backbone.encoder.blocks[0].expand.weight.data.zero_()
+    edited = model.embed(clouds)
+    np.testing.assert_allclose(edited[74], model.embed(clouds[74])[0], atol=1e-4)
+    assert np.abs(edited - together).max() > 0.05
+
+
+def test_a_hook_sees_whole_batches_in_order(two_threads):
+    model, sizes = library.load("base"), []
+    model.backbone.tokenizer.register_forward_hook(lambda module, inputs, tokens: sizes.append(len(tokens)))
+    model.embed([cloud(number=number, points=1024) for number in range(40)])
+    assert sizes == [32, 8]

@@ -157,3 +157,15 @@ def test_a_linear_layer_as_a_convolution_has_the_same_outputs_and_gradients(monk
     ours = layer(x[:, 6:])
     results = [(y, *torch.autograd.grad(y, weights, upstream)) for y in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(not linear.FUSING_IS_FASTER, reason="needs AVX-512")
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_fused_layer_has_the_same_outputs_before_and_after_packing(approximate):
+    layer, gelu, x = torch.nn.Linear(128, 96), torch.nn.GELU(approximate), 3 * torch.randn(32, 70, 128)[:, 6:]
+    packed = {}
+    for _ in range(3):
+        with linear.frozen(packed):
+            ours = linear.linear(x, layer.weight, layer.bias, gelu)
+        torch.testing.assert_close(ours, gelu(layer(x)), atol=2e-5, rtol=0)
+    assert packed[layer.weight].is_mkldnn

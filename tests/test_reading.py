@@ -13,6 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import trimesh
 from helpers import cloud, read_one, save
 
 from p2v import P2VError
@@ -20,6 +21,7 @@ from p2v.data.batches import densify
 from p2v.data.files import cleaning, options
 from p2v.data.files.content import Content
 from p2v.data.files.options import FileOptions
+from p2v.data.files.ordering import sorted_order
 from p2v.data.files.parts import UNLABELLED, Parts
 
 POINTS = cloud(points=60).round(4) * 10
@@ -529,3 +531,21 @@ def test_a_glb_extension_that_changes_the_geometry_is_named():
 def test_a_pipe_is_refused_without_waiting():
     os.mkfifo("a.xyz")
     assert "pipe" in read_one("a.xyz").problem
+
+
+@pytest.mark.parametrize("levels", [1, 3, 12, 10**6])
+def test_points_are_ordered_as_lexsort_does(levels):
+    points = np.random.default_rng(0).integers(levels, size=(2000, 3)) / 7
+    order, is_new = sorted_order(points.T)
+    np.testing.assert_equal(points[order], points[np.lexsort(points.T[::-1])])
+    np.testing.assert_equal(points[order[is_new]], np.unique(points, axis=0))
+
+
+def test_binary_stl_may_be_padded_but_not_hold_more_faces_than_it_states():
+    box = trimesh.creation.box((1, 2, 3)).export(file_type="stl")
+    Path("whole.stl").write_bytes(box)
+    Path("padded.stl").write_bytes(b"solid " + box[6:] + b"\r\n")
+    Path("miscounted.stl").write_bytes(box[:80] + (5).to_bytes(4, "little") + box[84:])
+    np.testing.assert_equal(read_one("whole.stl").cloud.bounds, [[-0.5, -1, -1.5], [0.5, 1, 1.5]])
+    np.testing.assert_equal(read_one("padded.stl").cloud.points, read_one("whole.stl").cloud.points)
+    assert "longer than the 5 faces" in read_one("miscounted.stl").problem

@@ -213,3 +213,10 @@ def test_recipes_and_studies_are_listed():
         [*map(str.strip, row)] for row in rows
     ]
     assert {row[0] for row in rows if row} >= {"small-classification", *study.PAPER_STUDIES}
+
+
+def test_few_shapes_get_few_health_checks_unless_asked():
+    short = recipe.load("point2vec").changed({}, epochs=32)
+    assert resolve(short, None, shapes=64).eval.every_epochs == 25
+    assert resolve(short, None, shapes=41_952).eval.every_epochs == 2
+    assert resolve(short.changed({"eval.every_epochs": 1}), None, shapes=64).eval.every_epochs == 1

@@ -45,6 +45,5 @@ def demo(
     note = f"Percent of {probe['count']:,} made-up test shapes in {len(generated.CLASSES)} classes; ± is over seeds."
     display.show(Table("What pre-training without labels is worth", ["", "From scratch", "Pre-trained"], rows, [note]))
     classifier = plan.runs[ablation.cells[0][0][0]].folder
-    display.say(
-        f"\nNext, try:\n  p2v predict {classifier} {shapes / 'test/mug'}\n  p2v pretrain small-fast --data FOLDER"
-    )
+    commands = [f"p2v predict {classifier} {shapes / 'test/mug'}", "p2v finetune small-classification --data FOLDER"]
+    display.say("\n  ".join(["\nNext, try:", *commands]))

@@ -42,13 +42,10 @@ def embed(
     from p2v.files import digest, locked
     from p2v.inference.updating import Update, earlier_collection
 
-    output, model = (
-        Output(out, stamp_of(f"embed {level}", [model_name, *sorted(paths)]), force),
-        machine.load(model_name),
-    )
-    with locked(
-        data_home() / "locks" / digest(str(out.resolve())), f"Waiting for another p2v that writes {out}.", True
-    ):
+    model = machine.load(model_name)
+    output = Output(out, stamp_of(f"embed {level}", [model_name, *sorted(paths)]), force)
+    lock = data_home() / "locks" / digest(str(out.resolve()))
+    with locked(lock, f"Waiting for another p2v that writes {out}.", wait=True):
         earlier = earlier_collection(output, model, level)
         usual = earlier.usual if earlier else NOTHING
         reading = Reading(model.settled(earlier.orientation) if earlier else model, paths, files, usual)

@@ -3,7 +3,7 @@
 List   files/listing.py   a source -> an entry per file, with its class and split
 Read   files/reading.py   a file -> named columns, faces, and what its format states
 Clean  files/cleaning.py  those -> a cloud, and the way back to the file's coordinates
-Keep   keeping.py         clouds -> a store; sources.py finds the store that a name or path means
+Keep   keeping.py         clouds -> a store; naming.py finds the store that a name or path means
 Join   joining.py         classes and splits, with no shape on both sides; splits.py picks a run's share
 View   views.py           a batch -> the model's input
 """

@@ -121,7 +121,7 @@ def divided(
         if labelled.any() and side in sides and not labelled[sides == side].any():  # nothing there can be scored
             notes.append(f"The {side} split has no labels, so its shapes count as unlabelled training data.")
             sides[sides == side] = "train"
-    if "test" not in sides:  # then the validation split is scored, and chooses nothing
+    if "test" not in sides:  # then `val` is the test split, so it must not choose the epoch
         sides[sides == "val"] = "test"
     drawn = bool(labelled.any()) and set(sides) == {"train"}
     if drawn:

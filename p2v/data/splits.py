@@ -119,10 +119,9 @@ def select(store: Store, settings: Settings, usable: Usable) -> Splits:
     if data.way:
         return _fold(store, settings, usable)
     train, val, test = (usable(Subset.of(store, name)) for name in ("train", "val", "test"))
-    is_all_there_is = store.provenance.split_is_drawn and not (
-        data.holdout or data.labels_per_class or data.fraction < 1
-    )
-    if settings.eval.folds and is_all_there_is and len(train) + len(test) < ENOUGH_TO_HOLD_OUT:
+    asks_for_a_share = data.holdout or data.labels_per_class or data.fraction < 1
+    is_too_few = store.provenance.split_is_drawn and len(train) + len(test) < ENOUGH_TO_HOLD_OUT
+    if settings.eval.folds and is_too_few and not asks_for_a_share:
         return _for_cross_validation(usable(Subset.of(store, "train", "test")), settings.eval.folds)
     if data.holdout and train:
         held = held_out(train.signed, store.keys[train.rows], data.holdout)

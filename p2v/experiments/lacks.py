@@ -81,7 +81,11 @@ def _starts(root: Path) -> str:
     state = "downloaded" if catalog.model_path("point2vec-shapenet").exists() else f"a download of {_size(released)}"
     choices = [(f"--checkpoint {folder}", "your own") for folder in backbones[:4]]
     choices = choices or [("--checkpoint runs/NAME", "your own, from: p2v pretrain RECIPE")]
-    choices += [("--checkpoint point2vec-shapenet", f"the authors' weights ({state})"), ("--scratch", "random weights")]
+    choices += [
+        ("--checkpoint point2vec-shapenet", f"the authors' weights ({state})"),
+        ("--checkpoint base", "the small built-in model"),
+        ("--scratch", "random weights"),
+    ]
     lines = [f"  {option:33} {meaning}" for option, meaning in choices]
     return "\n".join(
         [f"There is no finished run of recipes/point2vec.toml under {RUNS}/. Choose where to start:", *lines]

@@ -115,9 +115,8 @@ class Plan:
     def _outlook(self, stage: Stage, earlier: Settings | None) -> Outlook:
         if self._can_start(stage) and (self._stopped(stage) or exists(stage.data)):
             runner = self._runner(stage)
-            work = work_of(runner.settings, len(runner.data.train), len(runner.data.test)) * (
-                1 + len(runner.data.folds)
-            )
+            trainings = 1 + len(runner.data.folds)
+            work = trainings * work_of(runner.settings, len(runner.data.train), len(runner.data.test))
             run = runner.existing(self.root)
             if run and run.finished:
                 self.runs[stage] = run

@@ -3,7 +3,7 @@
 from p2v import tasks
 from p2v.data.batches import steps_per_epoch
 from p2v.errors import P2VError, nearest
-from p2v.recipe import COMMAND_LINE, SHIPPED, Recipe
+from p2v.recipe import COMMAND_LINE, SHIPPED, Layer, Recipe
 from p2v.settings import SIZES, Settings
 
 _DEFAULTS = Settings().flat()
@@ -37,6 +37,8 @@ def resolve(recipe: Recipe, parent: Settings | None, shapes: int | None = None, 
     changes |= {key: value for key, value in follows.items() if key not in given}
     if shapes:
         changes["train.steps"] = 0
+    if shapes and settings.eval.every_epochs and not _own_layers(recipe, "eval.every_epochs"):
+        changes["eval.every_epochs"] = max(settings.eval.every_epochs, task.least_interval(shapes))
     if not may_rotate:
         changes["augment.rotate"] = False
     settings = settings.replace(changes)
@@ -62,5 +64,9 @@ def refuse_ignored(recipe: Recipe) -> None:
 
 def _source_of(recipe: Recipe, key: str) -> str:
     """Who last gave a setting. If that was a shipped recipe, the conflict comes from what followed."""
-    givers = [layer for layer in recipe.layers if key in layer.changes and not layer.source.startswith(str(SHIPPED))]
-    return (givers or [layer for layer in recipe.layers if layer.changes] or recipe.layers)[-1].source
+    return (_own_layers(recipe, key) or [layer for layer in recipe.layers if layer.changes] or recipe.layers)[-1].source
+
+
+def _own_layers(recipe: Recipe, key: str) -> list[Layer]:
+    """Those in which the user gives a setting."""
+    return [layer for layer in recipe.layers if key in layer.changes and not layer.source.startswith(str(SHIPPED))]

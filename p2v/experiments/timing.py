@@ -1,5 +1,6 @@
 """Timing real steps on random points, from stored clouds to updated weights, and estimating whole runs."""
 
+import functools
 import itertools
 import logging
 import multiprocessing
@@ -19,6 +20,7 @@ from p2v.data.benchmarks import catalog
 from p2v.data.schema import Schema
 from p2v.errors import P2VError
 from p2v.experiments.resolution import refuse_ignored, resolve, task_of
+from p2v.fast.stream import Stream
 from p2v.geometry.points import unit_sphere
 from p2v.geometry.sampling import farthest_points, random_start
 from p2v.hardware import Hardware, keep_freed_memory
@@ -67,9 +69,13 @@ def work_per_second(settings: Settings, hardware: Hardware) -> float:
     return 3 * _forward_work(settings) * job.batch_size / statistics.median(seconds[1:])
 
 
-def _predict(model: Model, batch: Batch) -> object:
-    with torch.no_grad(), model.hardware.autocast():
-        return model.task.answers(model.task.view(batch), [], None)
+def _prediction(model: Model, batch: Batch) -> Callable[[], object]:
+    """One batch among many."""
+
+    def answers(part: slice) -> list[Any]:
+        return model.task.answers(model.task.view({name: rows[part] for name, rows in batch.items()}), [], None)
+
+    return functools.partial(Stream(model.hardware, in_order=False).rows, answers, len(batch["points"]))
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class Job:
 
     @property
     def warm_up_steps(self) -> int:
-        return 6 if self.hardware.cuda else 1  # on CUDA, past compiling and capturing
+        return 6 if self.hardware.cuda else 2  # past compiling and capturing, or packing
 
     def workload(self) -> Callable[[], object]:
         size = (self.batch_size, self.stored_points)
@@ -118,7 +124,7 @@ class Job:
         task = tasks.build(settings, schema)
         if self.name == "predict":
             model = Model(Checkpoint(settings, schema, task.state_dict(), []), self.hardware, "bench")
-            return lambda: _predict(model, batch)
+            return _prediction(model, batch)
         step, numbers = Step(task, self.hardware, steps_per_epoch=10**6), itertools.count()
         return lambda: step(batch, next(numbers))
 

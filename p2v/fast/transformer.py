@@ -79,6 +79,9 @@ class FastBlock(Block):
         dropout = self.attention_dropout if self.training else 0.0
         return self.merge(_attention(q, k, v, dropout).transpose(1, 2).flatten(2))
 
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.contract(linear(self.norm2(x), self.expand.weight, self.expand.bias, self.gelu))
+
 
 class FastTransformer(Transformer):
     def states(self, x: Tensor, position: Tensor, skip: int = 0, context: Tensor | None = None) -> Iterator[Tensor]:

@@ -50,7 +50,7 @@ def _agrees(kernel: Kernel, points: Tensor, count: int) -> bool:
 
 
 def _farthest_on_cpu(points: Tensor, count: int, start: Tensor) -> Tensor:
-    """Picks in rounds, among the few candidates with the widest gaps.
+    """A point's gap is its distance to the nearest pick. Each round picks among the few points with the widest.
 
     Gaps only shrink, so a candidate is the true farthest point while its gap is no less than the widest
     one left out. All points then catch up with the round's picks at once.

@@ -1,9 +1,10 @@
 """The Python interface: `p2v.load(...)` and the model that it returns."""
 
 import dataclasses
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -19,6 +20,7 @@ from p2v.data.schema import Schema
 from p2v.data.views import placed, unplaced, view
 from p2v.errors import P2VError, nearest
 from p2v.fast.capture import CapturedPrediction
+from p2v.fast.stream import Row, Stream
 from p2v.files import digest
 from p2v.geometry.grouping import interpolate
 from p2v.hardware import Hardware
@@ -56,7 +58,6 @@ class Model:
         self.checkpoint, self.hardware, self.name = checkpoint.slim(), hardware, name
         self.settings, self.schema = checkpoint.settings, checkpoint.schema
         self.network = checkpoint.task().to(hardware.device)
-        self.batch_size = 128 if hardware.cuda else 32
         self._built_from: Any = None
         self._follow_changes()
 
@@ -147,22 +148,34 @@ class Model:
         """The user may have hooked, swapped or moved parts of the backbone since the last call."""
         if self._built_from != (configuration := fast.configuration(self.network)):
             self._built_from, self.task = configuration, fast.rewritten(self.network)
-            if self.hardware.cuda and not fast.changed_parts(self.network):
+            self._is_changed = bool(fast.changed_parts(self.network))
+            if self.hardware.cuda and not self._is_changed:
                 self.task.repeated = CapturedPrediction()
         self.network.eval()
         self.task.eval()
 
-    def _views(self, shapes: Iterable[Shape]) -> Iterator[tuple[Sequence[Shape], Batch]]:
+    def _each(
+        self, shapes: Iterable[Shape], compute: Callable[[Batch, Sequence[Shape]], Iterable[Row]]
+    ) -> Iterator[tuple[Shape, Row]]:
+        """Each shape with its row of what `compute` makes of some shapes and their view."""
+
+        def rows(group: list[Shape], part: slice) -> Iterable[Row]:
+            return compute(self._view(group[part]), group[part])
+
         self._follow_changes()
         if self.hardware.cuda:  # kernels launch on the current card, which another model may have changed
             torch.cuda.set_device(self.hardware.device)
+        with Stream(self.hardware, in_order=self._is_changed) as stream:
+            for _, alike in itertools.groupby(shapes, self.schema_for):
+                for group in _in_batches(alike, stream.batch_size):
+                    yield from zip(group, stream.rows(functools.partial(rows, group), len(group)))
+
+    def _view(self, shapes: list[Shape]) -> Batch:
         data, width = self.settings.data, width_of(self.settings.data, self.schema.pool)
-        for schema, alike in itertools.groupby(shapes, self.schema_for):
-            for group in _in_batches(alike, self.batch_size):
-                clouds = [member.cloud for member in group if member.cloud]
-                arrays = [{k: v[:width] for k, v in cloud.arrays().items() if k != "parts"} for cloud in clouds]
-                batch = collate(arrays, [cloud.metres for cloud in clouds], data.points)
-                yield group, view(to_device(batch, self.hardware.device), data, schema)
+        clouds = [shape.cloud for shape in shapes if shape.cloud]
+        arrays = [{name: own[:width] for name, own in cloud.arrays().items() if name != "parts"} for cloud in clouds]
+        batch = collate(arrays, [cloud.metres for cloud in clouds], data.points)
+        return view(to_device(batch, self.hardware.device), data, self.schema_for(shapes[0]))
 
     def schema_for(self, shape: Shape) -> Schema:
         assert shape.cloud
@@ -170,12 +183,13 @@ class Model:
 
     def encoded(self, shapes: Iterable[Shape]) -> Iterator[tuple[Shape, Batch]]:
         """Each shape with its view, `centers`, `tokens` and features as a `whole`, as a batch of one."""
-        for group, seen in self._views(shapes):
-            with torch.no_grad(), self.hardware.autocast():
-                centers = self.task.backbone.centers(seen["points"])
-                tokens = self.task.backbone(seen["points"], centers).float()
-            found = {"centers": centers, "tokens": tokens, "whole": self.task.described(tokens, seen)}
-            yield from zip(group, singly(seen | found))
+
+        def encode(seen: Batch, _: Sequence[Shape]) -> Iterator[Batch]:
+            centers = self.task.backbone.centers(seen["points"])
+            tokens = self.task.backbone(seen["points"], centers).float()
+            return singly(seen | {"centers": centers, "tokens": tokens, "whole": self.task.described(tokens, seen)})
+
+        return self._each(shapes, encode)
 
     def check_predicts(self, category: str | None = None) -> None:
         if not self.task.targets:
@@ -190,10 +204,7 @@ class Model:
 
     def predictions(self, shapes: Iterable[Shape], category: str | None = None) -> Iterator[tuple[Shape, Any]]:
         self.check_predicts(category)
-        for group, seen in self._views(shapes):
-            with torch.no_grad(), self.hardware.autocast():
-                answers = self.task.answers(seen, group, category)
-            yield from zip(group, answers)
+        return self._each(shapes, lambda seen, group: self.task.answers(seen, group, category))
 
 
 def _in_batches(shapes: Iterable[Shape], size: int) -> Iterator[list[Shape]]:

@@ -88,10 +88,10 @@ class Search:
             for row in rows:
                 others = [first_of.get(other, other) for other in proposed[row]] + by_embedding[row]
                 best = self._best(row, list(dict.fromkeys(others)), by_embedding[row])
-                pairs += [(row, best)] if best else []
-                first_of |= (
-                    {row: first_of.get(best.row, best.row)} if best and best.comparison.verdict == "same" else {}
-                )
+                if best:
+                    pairs.append((row, best))
+                    if best.comparison.verdict == "same":
+                        first_of[row] = first_of.get(best.row, best.row)
                 advance(1, "")
         return sorted(pairs, key=lambda pair: (VERDICTS.index(pair[1].comparison.verdict), pair[1].row))
 

@@ -18,7 +18,8 @@ from p2v.tasks.intervals import share_interval
 from p2v.tasks.task import WHOLE_SHAPE_SETTINGS, Conflicts, Metrics, Task
 
 HEALTH_SHAPES = 256
-PROBE_SHAPES = 12_000
+PROBE_SHAPES, INTERIM_PROBE_SHAPES = 12_000, 2000
+CHECKING_SHARE = 0.04  # of the time
 
 
 def masking_order(centers: Tensor, strategy: str) -> Tensor:
@@ -40,6 +41,11 @@ class Features(Task):
         """Where a collapse would show: the patch tokens, then the targets if the task learns them."""
         return [normalized(embeddings)]
 
+    @classmethod
+    def least_interval(cls, shapes: int) -> float:
+        """A check costs about as much as training on the shapes that it looks at."""
+        return min(shapes, INTERIM_PROBE_SHAPES) / shapes / CHECKING_SHARE
+
     def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
         def features(shapes: Subset) -> Tensor:
             return self.scorer.per_shape(shapes, hardware, self.embedding).float()
@@ -52,8 +58,8 @@ class Features(Task):
         states = self.eval().scorer.per_shape(data.train.at_most(HEALTH_SHAPES), hardware, collapsible)
         for name, state in zip(("token", "target"), states.unbind(1)):
             metrics[f"{name}_spread"], metrics[f"{name}_rank"] = spread_and_rank(state)
-        train = data.train[data.train.labels >= 0].at_most(PROBE_SHAPES if final else PROBE_SHAPES // 6)
-        test = data.test[data.test.labels >= 0].at_most(PROBE_SHAPES // (3 if final else 12))
+        train = data.train[data.train.labels >= 0].at_most(PROBE_SHAPES if final else INTERIM_PROBE_SHAPES)
+        test = data.test[data.test.labels >= 0].at_most(PROBE_SHAPES // 3 if final else INTERIM_PROBE_SHAPES // 2)
         if len(data.schema.classes) > 1 and train and test:
             predicted = linear_probe(features(train), torch.from_numpy(train.labels), features(test))
             correct = int((predicted.numpy() == test.labels).sum())

@@ -152,6 +152,11 @@ class Task(nn.Module):
         """The metric that comes first among some scores; empty if they have none."""
         return next((key for key in scores if key in cls.metrics), "")
 
+    @classmethod
+    def least_interval(cls, shapes: int) -> float:
+        """In epochs of so many shapes, between evaluations that the user did not ask for."""
+        return 0
+
     def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
         """Scores on the test split. A `validation` score, if there is one, chooses the epoch to keep."""
         if final:  # so that `p2v eval` repeats the result

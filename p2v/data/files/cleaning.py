@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +38,12 @@ class Cloud:
     bounds: np.ndarray  # (2, 3): the least and greatest coordinates in the file, without what was dropped
     orientation: str  # what may be taken for granted about how it lies
     metres: float  # the radius of the unit sphere; NaN if the units are unknown
-    identity: Identity | None  # only a store needs it
-    dropped: dict[str, int]  # points, by reason
-    facts: list[str]  # what the file was taken to be
-    label_choices: list[str]
-    unused: list[str]  # inputs that the file has and nobody asked for
     millimetres: float  # that radius again, where files without units count as millimetres, as in CAD
+    identity: Identity | None  # only a store needs it
+    dropped: dict[str, int] = field(default_factory=dict)  # points, by reason
+    facts: list[str] = field(default_factory=list)  # what the file was taken to be
+    label_choices: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # inputs that the file has and nobody asked for
     surface: Surface | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -56,9 +56,9 @@ class Cloud:
         if not self.surface:
             unhanded = signature(self.points.T.astype(np.float64), handed=False)
             return Body(self.points[:POOL], np.zeros((0, 3), np.int32), self.millimetres), unhanded
-        used, faces = np.unique(self.surface.corners, return_inverse=True)
-        points = ((self.surface.vertices[used] - self.frame.center) / self.frame.radius).astype(np.float32)
-        body = Body(points, faces.reshape(-1, 3).astype(np.int32), self.millimetres)
+        vertices, faces = self.surface.mesh()
+        points = ((vertices - self.frame.center) / self.frame.radius).astype(np.float32)
+        body = Body(points, np.ascontiguousarray(faces, np.int32), self.millimetres)
         return body, signature(*self.surface.quadrature(), handed=False)
 
 
@@ -95,20 +95,20 @@ def clean(content: Content, parts: Parts, options: FileOptions, identify: bool =
     frame = Frame(stretch, options.up, center, _radius(columns, center))
     order = even_order(len(kept), options.pool if labels is None else len(kept))
     return Cloud(
-        ((columns.take(order, axis=1).T - center) / frame.radius).astype(np.float32),
-        None if labels is None else labels[kept[order]],
-        _joined(values, kept[order]),
-        frame,
-        _bounds(surface.used_vertices().T if surface else columns, frame),
-        options.orientation,
-        _metres(frame, content, options.units),
-        _identity(columns, surface, options.up) if identify else None,
-        dict(+dropped),
-        _facts(content, parts, options),
-        parts.choices,
-        unused_inputs(content, options),
-        1000 * _metres(frame, content, options.units or "mm"),
-        surface,
+        points=((columns.take(order, axis=1).T - center) / frame.radius).astype(np.float32),
+        parts=None if labels is None else labels[kept[order]],
+        values=_joined(values, kept[order]),
+        frame=frame,
+        bounds=_bounds(np.ascontiguousarray(surface.mesh()[0].T) if surface else columns, frame),
+        orientation=options.orientation,
+        metres=_metres(frame, content, options.units),
+        millimetres=1000 * _metres(frame, content, options.units or "mm"),
+        identity=_identity(columns, surface, options.up) if identify else None,
+        dropped=dict(+dropped),
+        facts=_facts(content, parts, options),
+        label_choices=parts.choices,
+        unused=unused_inputs(content, options),
+        surface=surface,
     )
 
 
@@ -123,24 +123,16 @@ def as_published(content: Content, parts: Parts, options: FileOptions, identify:
     frame = Frame(np.ones(3), "y", center, _radius(columns, center))
     # Files with labels may list one part after another.
     order = slice(options.pool) if parts.labels is None else even_order(len(points), len(points))
-    labels = None if parts.labels is None else parts.labels[order]
-    identity = _identity(columns, None, "y") if identify else None
-    values, metres = _joined(_cloud_values(content, options), order), _metres(frame, content, options.units)
-    cloud, bounds = frame.to_cloud(points[order]), _bounds(columns, frame)
     return Cloud(
-        cloud,
-        labels,
-        values,
-        frame,
-        bounds,
-        options.orientation,
-        metres,
-        identity,
-        {},
-        [],
-        [],
-        [],
-        1000 * _metres(frame, content, options.units or "mm"),
+        points=frame.to_cloud(points[order]),
+        parts=None if parts.labels is None else parts.labels[order],
+        values=_joined(_cloud_values(content, options), order),
+        frame=frame,
+        bounds=_bounds(columns, frame),
+        orientation=options.orientation,
+        metres=_metres(frame, content, options.units),
+        millimetres=1000 * _metres(frame, content, options.units or "mm"),
+        identity=_identity(columns, None, "y") if identify else None,
     )
 
 
@@ -164,7 +156,7 @@ def _surface_values(content: Content, options: FileOptions, surface: Surface, sa
             found.append(surface.normals(sample))
         elif (values := point_values(name, content.columns, len(content.points))) is not None:
             found.append(sample.blended(values))
-        elif (values := point_values(name, content.face_columns, len(surface.faces))) is not None:
+        elif (values := point_values(name, content.face_columns, len(surface.file_faces))) is not None:
             found.append(values[sample.faces])
         else:
             raise lacking(name, content)
@@ -182,7 +174,7 @@ def _metres(frame: Frame, content: Content, units: str | None) -> float:
 
 
 def _identity(columns: np.ndarray, surface: Surface | None, up: str | None) -> Identity:
-    key = exact_key(turned_back(surface.face_centers if surface else columns.T, up).T)
+    key = exact_key(turned_back(surface.face_centers() if surface else columns.T, up).T)
     return Identity(key, signature(*surface.quadrature()) if surface else signature(columns))
 
 

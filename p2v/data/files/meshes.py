@@ -1,7 +1,8 @@
-"""OBJ, OFF, STL and GLB. Materials and textures are never opened.
+"""OBJ, OFF, STL, GLB, STEP and 3MF. Materials and textures are never opened.
 
 trimesh reads the formats that hold only triangles. It cuts other polygons into fans, which is wrong for concave
-ones, and misplaces OBJ's relative indices, so the two formats of plain rows are taken apart here.
+ones, and misplaces OBJ's relative indices, so the two formats of plain rows are taken apart here. Binary STL is
+one NumPy array.
 """
 
 import dataclasses
@@ -33,6 +34,7 @@ _GLB_EXTENSIONS = {
     "mesh_quantization": "quantised positions",
     "mesh_gpu_instancing": "GPU instancing",
 }
+_STL_FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attributes", "<u2")])
 
 
 def as_text(content: bytes) -> str:
@@ -59,7 +61,7 @@ def read_off(path: Path, options: FileOptions) -> Content:
         raise P2VError("lacks the OFF header")
     vertices, faces = int(header[2]), int(header[3])
     check_limit(vertices)
-    lines = [line for line in text[header.end() :].split("\n") if line.strip()]
+    lines = list(filter(str.strip, text[header.end() :].split("\n")))
     if len(lines) < vertices + faces:
         raise P2VError(CUT_SHORT)
     content, rows = _vertices(lines[:vertices], bool(header[1])), Rows(lines[vertices : vertices + faces])
@@ -85,10 +87,15 @@ def read_obj(path: Path, options: FileOptions) -> Content:
 def read_stl(path: Path, options: FileOptions) -> Content:
     content = path.read_bytes()
     if b"facet" in content[:1024].lower() and b"\0" not in content[:1024]:
-        content = as_text(content).encode()
-    elif len(content) < 84 + 50 * int.from_bytes(content[80:84], "little"):
+        return _scene(as_text(content).encode(), "stl")
+    count = int.from_bytes(content[80:84], "little")
+    if len(content) < (end := 84 + count * _STL_FACET.itemsize):
         raise P2VError(CUT_SHORT)
-    return _scene(content, "stl")
+    if len(content[end:].strip(b"\0")) > 8:  # more than padding or a line break
+        raise P2VError(f"is longer than the {count:,} faces that its header states; export it again")
+    check_limit(3 * count)
+    points = np.frombuffer(content, _STL_FACET, count, offset=84)["corners"].reshape(-1, 3)
+    return Content(points, faces=np.arange(len(points)).reshape(-1, 3))
 
 
 def read_glb(path: Path, options: FileOptions) -> Content:

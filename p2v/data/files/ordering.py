@@ -1,6 +1,7 @@
 """An order of points that depends on nothing but the points."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,19 +9,32 @@ SHUFFLE_STEP, SHUFFLE_MODULUS = 2654435761, 2**32  # the golden ratio
 TIE_STEPS = 2**30  # distances closer than one of these differ only by rounding
 
 
-def sorted_order(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order by x, y and z, which units and offset do not change, and where in it a new point begins."""
-    order = np.argsort(columns[0])
-    tied = np.flatnonzero(np.diff(columns[0][order]) == 0)
-    first = np.ones(len(order), bool)
-    if len(tied):  # lexsort is slow, so it sees only the points that need it
-        involved = np.zeros(len(order), bool)
-        involved[tied] = involved[tied + 1] = True
-        rows = order[involved]
-        order[involved] = rows[np.lexsort(columns[::-1].take(rows, axis=1))]
-        same = (columns.take(order[tied], axis=1) == columns.take(order[tied + 1], axis=1)).all(0)
-        first[tied[same] + 1] = False
-    return order, first
+def sorted_order(columns: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The order by x, y and z, which units and offset do not change, and where in it a new point begins.
+
+    This is `np.lexsort` at several times the speed: a later column sorts only the ties that it can break.
+    """
+    first, *others = map(np.ascontiguousarray, columns)
+    order = np.argsort(first)
+    is_new = _changes(first[order])
+    for column in others:
+        if is_new.all():
+            break
+        values, tie = column[order], is_new.cumsum()
+        is_broken = np.zeros(tie[-1] + 1, bool)
+        is_broken[tie[_changes(values) & ~is_new]] = True
+        places = np.flatnonzero(is_broken[tie])
+        by_value = places[np.argsort(values[places])]
+        moved = by_value[np.sort(tie[by_value] << 32 | np.arange(len(places))) & 0xFFFFFFFF]  # by tie, then by value
+        order[places] = order[moved]
+        is_new[places] |= _changes(values[moved])
+    return order, is_new
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    changes = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=changes[1:])
+    return changes
 
 
 def even_order(count: int, wanted: int) -> np.ndarray:

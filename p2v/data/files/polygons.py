@@ -25,22 +25,27 @@ class Rows:
         return self.ends - self.cursor
 
     def column(self) -> np.ndarray:
-        return self.lists(np.ones_like(self.cursor))
+        return self.values[self._advance(1)]
 
     def lists(self, sizes: np.ndarray) -> np.ndarray:
         """The next `sizes` values of each row, one row after another."""
-        if (sizes > self.remaining).any() or (sizes < 0).any():
+        return self.values[np.repeat(self._advance(sizes) - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())]
+
+    def _advance(self, sizes: np.ndarray | int) -> np.ndarray:
+        """Returns where each row's cursor was."""
+        before, self.cursor = self.cursor, self.cursor + sizes
+        if (self.cursor > self.ends).any() or np.any(sizes < 0):
             raise P2VError("has a line with too few numbers, so it is cut short or damaged; copy it again")
-        values = self.values[np.repeat(self.cursor - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())]
-        self.cursor = self.cursor + sizes
-        return values
+        return before
 
 
 def triangulate(points: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Triangles (F, 3), and the polygon that each stems from. `corners` holds one polygon after another."""
-    corners, sizes = corners.astype(np.int64), sizes.astype(np.int64)
+    corners, sizes = corners.astype(np.int64, copy=False), sizes.astype(np.int64, copy=False)
     if len(corners) and (corners.min() < 0 or corners.max() >= len(points)):
         raise P2VError(LACKS_VERTICES)
+    if (sizes == 3).all():
+        return corners.reshape(-1, 3), np.arange(len(sizes))
     starts = sizes.cumsum() - sizes
     triangles, owners = [np.zeros((0, 3), np.int64)], [np.zeros(0, np.int64)]
     for size in np.unique(sizes[sizes >= 3]):

@@ -21,9 +21,14 @@ _DRAWS = np.arange(1, LENGTH + 1)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13, 1
 _WAVES, _PHASES = (8 * (_DRAWS[:, 1:] - 0.5)).astype(np.float32), (2 * np.pi * _DRAWS[:, :1]).astype(np.float32)
 
 
+def stride_for(count: int) -> int:
+    """Of so many points, a signature looks at one in this many."""
+    return -(-count // MAX_POINTS)
+
+
 def signature(columns: np.ndarray, weights: np.ndarray | None = None, handed: bool = True) -> np.ndarray:
     """(LENGTH,) for points (3, N), equal or weighted. Unless `handed`, a mirror image has the same."""
-    stride = -(-columns.shape[1] // MAX_POINTS)
+    stride = stride_for(columns.shape[1])
     points = columns[:, ::stride]
     shares = np.ones(points.shape[1]) if weights is None else weights[::stride]
     shares = shares / shares.sum()
