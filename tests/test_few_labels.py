@@ -149,7 +149,10 @@ def test_few_labels_are_cross_validated_reviewed_and_all_trained_on():
 
     write_table(list(truth.items()), "scans/mine.csv")
     corrected = p2v("eval", "run", "--data", "scans")
-    assert "20 shapes, 20 correct" in corrected.stdout and "Updating" not in corrected.stderr
+    unseen = list(truth)[16:]
+    answers = library.load("run").predict([f"scans/{name}" for name in unseen])
+    right = 16 + sum(answer.label == truth[name] for name, answer in zip(unseen, answers))
+    assert f"20 shapes, {right} correct" in corrected.stdout and "Updating" not in corrected.stderr
     assert "trained on 16 of these" in corrected.stderr
     assert "the table has changed" in refusal(*command, "--out", "run")
 

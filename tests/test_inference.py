@@ -115,8 +115,8 @@ def test_embed_search_and_duplicates(trained, shapes):
     }
     (pair,) = p2v_json("search", "parts/all.npz", "--duplicates", "--threshold", 0.99999)
     assert p2v_json("search", "parts/all.npz", "--duplicates")[0] == pair
-    assert (pair["verdict"], pair["scale"]) == ("scaled", pytest.approx(1 / 25.4))
-    assert {pair["file"], pair["match"]} == {"parts/zz.xyz", "parts/mug/mug_000.npy"}
+    assert (pair["file"], pair["match"]) == ("parts/mug/mug_000.npy", "parts/zz.xyz")
+    assert (pair["verdict"], pair["scale"]) == ("scaled", pytest.approx(25.4))
     p2v("export", "model", "--out", "slim.pt")
     shutil.copy(trained / "classifier/checkpoint.pt", "model")
     assert "other weights" in refusal("search", "parts/all.npz", "parts/zz.xyz")
@@ -173,9 +173,9 @@ def test_onnx_and_python_take_the_options_of_the_command_line(trained):
 
 def test_every_command_names_the_kinds_of_file_that_it_left_out(trained):
     save("parts/a.npy", cloud())
-    Path("parts/bracket.step").write_text("ISO-10303-21;")
+    Path("parts/bracket.sldprt").write_text("a native CAD file")
     for command in (["embed", "--out", "a.npz"], ["predict"], ["plot", "features"]):
-        assert "Files left out: .step (bracket.step)." in p2v(*command, trained / "classifier", "parts").stderr
+        assert "Files left out: .sldprt (bracket.sldprt)." in p2v(*command, trained / "classifier", "parts").stderr
 
 
 def test_pictures(trained, shapes):

@@ -356,9 +356,9 @@ def test_tables_and_other_files_are_left_out_by_name():
     np.savetxt("mine/labels.csv", random.random((90, 3)), delimiter=",")
     np.savetxt("mine/weights.csv", random.random((40, 3)), delimiter=",")  # a row per shape
     np.savetxt("mine/sizes.csv", random.random((90, 3)), delimiter=",", header="id,mass,volume", comments="")
-    lookalikes.write("mine/a/bracket.STEP", "ISO-10303-21;")
+    lookalikes.write("mine/a/bracket.IPT", "a native CAD file")
     said = p2v("data", "preprocess", "mine").stderr
-    assert "40 shapes" in said and ".step (bracket.STEP)" in said and "labels.csv, sizes.csv and 1 more" in said
+    assert "40 shapes" in said and ".ipt (bracket.IPT)" in said and "labels.csv, sizes.csv and 1 more" in said
 
 
 def test_a_shape_as_a_folder_of_columns():

@@ -146,7 +146,8 @@ def test_dialects_combine(seed):
         ("a.stl", b"\0" * 80 + struct.pack("<I", 9) + b"\0" * 60, "cut short"),
         ("a.npy", b"\x80\x04not an array", "pickled"),
         ("a.las", "junk", "damaged"),
-        ("a.step", "junk", "not a format"),
+        ("a.step", "junk", "not STEP text"),
+        ("a.sldprt", "junk", "not a format"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )

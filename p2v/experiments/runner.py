@@ -176,7 +176,7 @@ class Runner:
                 task.trust = trust_from_split(task, data, hardware)
                 # The mistakes' probabilities are now calibrated.
                 is_listed = results.get("mistakes") and not data.schema.benchmark
-                return results | (task.score(data.test, Hardware(hardware.device, "fp32")) if is_listed else {})
+                return results | (task.score(data.test, trainer.exact) if is_listed else {})
             trainer.save(resumable=True)
             task.trust = trust_from_folds(task, data, hardware, trainer.run, self._fresh)
         is_new = is_unseen(data.train, self.parent.checkpoint) if self.parent else np.ones(len(data.train), bool)

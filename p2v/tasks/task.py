@@ -159,8 +159,6 @@ class Task(nn.Module):
 
     def evaluate(self, data: Splits, hardware: Hardware, final: bool) -> Metrics:
         """Scores on the test split. A `validation` score, if there is one, chooses the epoch to keep."""
-        if final:  # so that `p2v eval` repeats the result
-            hardware = Hardware(hardware.device, "fp32")
         metrics = self.score(data.test, hardware, self.settings.eval.votes if final else 1) if data.test else {}
         if data.val:
             scores = self.score(data.val, hardware)

@@ -33,6 +33,7 @@ class Trainer:
         self.task = self.step.task
         self.done, self.seconds = 0, 0.0
         self.history: list[Metrics] = []
+        self.exact = Hardware(hardware.device, "fp32")  # for the last scores, so that `p2v eval` repeats them
         self.best: dict[str, Any] | None = None  # the epoch that validation prefers, with its weights
         self.writes = distributed.rank() == 0
         self.next_save = time.monotonic() + task.settings.machine.save_seconds
@@ -55,7 +56,7 @@ class Trainer:
             metrics = self._scores(final=True)
         skipped = int(self.step.counters["skipped"])
         facts = {"epoch": chosen // self.per_epoch, "chosen_by_validation": bool(self.best)}
-        metrics |= self.task.conclusions(self.history, self.data, self.hardware)
+        metrics |= self.task.conclusions(self.history, self.data, self.exact)
         return {**metrics, **facts, "skipped_steps": skipped, "seconds": self.seconds}
 
     def finish(self, results: Metrics) -> None:
@@ -118,7 +119,7 @@ class Trainer:
 
     def _scores(self, final: bool) -> Metrics:
         with uncompiled(self.hardware.cuda):
-            return self.task.evaluate(self.data, self.hardware, final)
+            return self.task.evaluate(self.data, self.exact if final else self.hardware, final)
 
     def _evaluate(self, stop: StopRequest, final: bool) -> Metrics:
         with stop.at_once():
