@@ -20,7 +20,7 @@ from p2v.data.targets import Targets, with_targets
 from p2v.errors import P2VError, Stopped
 from p2v.experiments import holding_out
 from p2v.inference.choosing import most_typical
-from p2v.tasks.intervals import share_interval
+from p2v.tasks.intervals import resampled_interval, share_interval
 from p2v.tasks.trust import reach_of, temperature_of
 
 QUICK = ["--scratch", *TOY, "--set", "head.width=16", "--set", "train.steps=40", "--set", "train.learning_rate=0.01"]
@@ -200,6 +200,11 @@ def test_regression_learns_a_volume_from_real_size():
     (answer,) = p2v_json("predict", "run", save("new.npy", box("cube", 99) * 4000), "--units", "mm")
     assert answer["value"] == pytest.approx(64, rel=0.5)
     assert "--targets" in refusal("finetune", "--task", "regression", "--data", "scans")
+
+
+def test_an_interval_does_not_depend_on_the_order_of_the_shapes():
+    rows = np.random.default_rng(0).normal(size=(30, 2))
+    assert resampled_interval(rows, np.mean) == resampled_interval(rows[::-1], np.mean)
 
 
 def test_intervals_and_temperatures_are_the_known_ones():

@@ -149,6 +149,8 @@ def test_a_query_finds_its_part_first_although_the_files_have_moved(parts):
     least = sorted(match["similarity"] for match in found["matches"])[-1]
     (fewer,) = p2v_json("search", "parts.npz", "inches.stl", "--threshold", least)
     assert 0 < len(fewer["matches"]) < 5 and all(match["similarity"] > least - 1e-5 for match in fewer["matches"])
+    strict = p2v("search", "parts.npz", "new.stl", "--threshold", 1)
+    assert "nothing above the threshold" in strict.stdout and "hides library/flange6.stl" in strict.stderr
 
 
 def test_a_library_is_not_read_again_nor_mixed_up_with_another(parts):
@@ -205,7 +207,7 @@ def test_an_updated_collection_equals_a_fresh_one_and_reads_only_what_changed(tr
     result = embed("old")
     assert "5 shapes: 1 added, 1 changed, 1 dropped" in result.stdout and "Read 2 shapes" in result.stderr
     shutil.move("old", "moved")
-    assert "has 5 shapes" in embed("moved").stdout
+    assert "5 shapes: 0 added, 0 changed, 0 dropped, 4 moved" in embed("moved").stdout
     embed("week", "moved", out="fresh.npz")
     updated, fresh = np.load("all.npz"), np.load("fresh.npz")
     for name in set(fresh) - {"stamp"}:

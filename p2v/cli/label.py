@@ -1,5 +1,6 @@
 """The `p2v label` command."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -57,5 +58,6 @@ def label(
     worksheet.add(chosen)
     total = len(listed) + len(chosen)
     summary = f"Added {counted(len(chosen), 'shape')} to {out}, which now lists {total:,} of {len(names):,}."
-    advice = f"Fill in the column label, then: p2v finetune small-classification --data FOLDER --targets {out}"
-    reading.finish([], Table(summary, [], [], [advice]))
+    folder = shlex.quote(str(paths[0])) if len(paths) == 1 else "FOLDER"
+    command = f"p2v finetune small-classification --data {folder} --targets {shlex.quote(str(out))}"
+    reading.finish([], Table(summary, [], [], [f"Fill in the column label, then: {command}"]))

@@ -57,6 +57,7 @@ def embed(
         keep = {"shape": "body", "point": "content"}.get(level, "")
         update.run(lambda entries: reading.shapes(keep, entries), said.or_else(usual))
     changes = ", ".join(f"{update.counts[change]:,} {change}" for change in ("added", "changed", "dropped"))
+    changes += f", {moved:,} moved" if (moved := update.counts["moved"]) else ""
     total = counted(update.counts["total"], "shape")
     reading.finish([], Table(f"{out} has {total}: {changes}." if earlier else f"Wrote {out}, with {total}.", [], []))
 

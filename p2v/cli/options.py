@@ -44,7 +44,9 @@ class Files:
     aligned: Annotated[
         bool | None, Option("--aligned/--no-aligned", help="The shapes also face one way.", show_default=False)
     ] = None
-    units: Annotated[str | None, Option(metavar="mm|cm|m|in|ft", help="Makes real size an input.")] = None
+    units: Annotated[
+        str | None, Option(metavar="mm|cm|m|in|ft", help="The files' units. A model trained with them sees real size.")
+    ] = None
     use: Annotated[
         str | None, Option(metavar="NAME[,NAME]", help="Inputs per point: colour, intensity, normals or a column.")
     ] = None

@@ -59,7 +59,7 @@ class Schema:
         lies_any_way = self.settled(said.orientation).orientation == "any"
         lines = ["Orientation: any." if lies_any_way else f"Up axis: {up}."]
         if said.units and not self.units:
-            lines.append(f"Units: {said.units}, though size is no input of this model.")
+            lines.append(f"Units: {said.units} (this model itself sees shape, not size).")
         if self.units and not said.units:
             lines.append(
                 f"Units: {self.units}, {like_training}, unless a file states its own (change them with --units)."

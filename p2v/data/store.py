@@ -120,7 +120,7 @@ class Store:
         facts += [counted(len(schema.parts), "part")] if schema.parts else []
         facts += [f"{schema.up} up"] if schema.up else []
         facts.append(_ORIENTATIONS[schema.orientation])
-        facts += [f"in {schema.units}"] if schema.units else []
+        facts += [f"units {schema.units}"] if schema.units else []
         facts += [f"with {' and '.join(schema.use)}"] if schema.use else []
         lines = [f"{self.name}: {', '.join(facts)}.", *self.provenance.notes]
         lines += [f"Skipped: {name} {problem}." for name, problem in skipped[:most_files]]

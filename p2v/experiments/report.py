@@ -76,7 +76,8 @@ def mistakes_table(mistakes: list[dict[str, Any]]) -> Table:
 
     rows = [[cell(*entry) for entry in mistake.items()] for mistake in mistakes[:MAX_MISTAKES]]
     notes = [f"--json lists all {len(mistakes):,}."] if len(mistakes) > len(rows) else []
-    return Table("To check: wrong answers, the likeliest mislabels first", list(mistakes[0]), rows, notes)
+    kind = "wrong answers, the likeliest mislabels first" if "label" in mistakes[0] else "the largest errors"
+    return Table(f"To check: {kind}", list(mistakes[0]), rows, notes)
 
 
 def cell_runs(record: Path, cell: dict[str, Any]) -> list[Run]:

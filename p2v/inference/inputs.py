@@ -99,7 +99,7 @@ class Inputs:
             notice(line)
         if sparse:
             fewest, name = min(sparse)
-            which = f"{name} has" if len(sparse) == 1 else f"{len(sparse):,} clouds have as few as"
+            which = f"{name} has" if len(sparse) == 1 else f"{len(sparse):,} clouds are sparse: the smallest has"
             notice(f"{which} {fewest:,} points, and the model was trained on {model_points:,}. Expect less accuracy.")
 
 

@@ -13,7 +13,7 @@ from p2v.geometry.bodies import Body
 from p2v.geometry.boxes import within_reach
 from p2v.geometry.verdicts import DIMENSIONS, VERDICTS, Comparison, compare
 from p2v.inference.collection import Collection
-from p2v.progress import track
+from p2v.progress import notice, track
 
 PROPOSED_WITHIN = 2 * REACH  # wider than between splits, since a false proposal costs only time
 PROPOSALS = 4  # of each kind, per shape
@@ -74,8 +74,13 @@ class Search:
         other_size = np.abs(np.log(self.sizes[alike] / body.size)) > DIMENSIONS
         alike = alike[np.lexsort((distances[alike], other_size))][: max(top, PROPOSALS)]
         closest = np.argpartition(-similarities, min(top, len(similarities)) - 1)[:top]
-        rows = [row for row in np.union1d(alike, closest).tolist() if self._passes(similarities[row])]
-        matches = [self._match(body, row, similarities[row]) for row in rows]
+        rows = sorted({*alike.tolist(), *(row for row in closest.tolist() if self._passes(similarities[row]))})
+        matches = []
+        for match in (self._match(body, row, similarities[row]) for row in rows):
+            if self._passes(match.similarity):
+                matches.append(match)
+            elif match.comparison.verdict == "same":
+                notice(f"--threshold hides {match.file}, which is the same part, at similarity {match.similarity:.4f}.")
         return sorted(matches, key=lambda match: (VERDICTS.index(match.comparison.verdict), -match.similarity))[:top]
 
     def duplicates(self) -> list[tuple[int, Match]]:

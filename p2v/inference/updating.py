@@ -67,6 +67,7 @@ class Update:
         self.new: dict[str, list[int]] = defaultdict(list)
         self.texts: dict[str, list[str]] = {name: [] for name in _TEXTS}
         self.counts: Counter[str] = Counter()
+        self._moved: set[tuple[str, str]] = set()
         current = self._take_stock(earlier, entries) if earlier else set()
         first = {(self._place(entry.path), entry.rows): entry for entry in reversed(entries)}  # if named twice
         self.unread = [entry for (place, _), entry in reversed(first.items()) if place not in current]
@@ -94,7 +95,8 @@ class Update:
                 self.counts["dropped"] += 1
                 continue
             elif _likeness(place, version) in likenesses and not os.path.exists(place):
-                continue  # it has moved here
+                self._moved.add(_likeness(place, version))
+                continue
             self.old[place].append(row)
         return current
 
@@ -120,7 +122,8 @@ class Update:
                 self._save(spool, usual)
 
     def _add(self, spool: Spool, shape: Shape, encoded: Batch, place: str) -> None:
-        self.counts["changed" if place in self.old else "added"] += 1
+        has_moved = _likeness(place, self.versions[place]) in self._moved
+        self.counts["changed" if place in self.old else "moved" if has_moved else "added"] += 1
         self.new[place].append(len(self.texts["files"]))
         for name, text in zip(_TEXTS, (shape.name, place, self.versions[place])):
             self.texts[name].append(text)

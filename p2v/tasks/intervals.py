@@ -17,6 +17,7 @@ def share_interval(successes: int, count: int) -> list[float]:
 
 def resampled_interval(rows: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
     """By the bootstrap, for a score of rows that each belong to one shape."""
+    rows = rows[np.lexsort(rows.reshape(len(rows), -1).T)]  # so that the order of the shapes makes no difference
     draws = np.random.default_rng(0)
     scores = [score(rows[draws.integers(len(rows), size=len(rows))]) for _ in range(RESAMPLES)]
     return np.quantile(scores, [0.025, 0.975]).tolist()
