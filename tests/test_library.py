@@ -162,6 +162,24 @@ def test_a_library_is_not_read_again_nor_mixed_up_with_another(parts):
     assert "9 shapes: 1 added" in p2v("embed", "base", "new", "--out", "parts.npz").stdout
 
 
+@pytest.mark.parametrize("aligned", [[], ["--aligned"]])
+@pytest.mark.parametrize("said_by", ["embed", "preprocess"])
+def test_queries_and_further_files_stand_like_the_collection(said_by, aligned):
+    for number, name in enumerate(["scans/a", "scans/b", "more/c"]):
+        save(f"{name}.npy", cloud(number=number)[:, [2, 0, 1]])
+    shutil.copy("scans/b.npy", "query.npy")
+    options = ["--up", "z", *aligned]
+    if said_by == "preprocess":
+        p2v("data", "preprocess", "scans", *options)
+    p2v("embed", "base", "scans", "--out", "all.npz", *options * (said_by == "embed"))
+    p2v("embed", "base", "more", "--out", "all.npz")
+    for query, copy in (("query.npy", "scans/b.npy"), ("more/c.npy", "more/c.npy")):
+        (found,) = p2v_json("search", "all.npz", query, "--top", 1)
+        assert (found["matches"][0]["file"], found["matches"][0]["similarity"]) == (copy, pytest.approx(1, abs=1e-5))
+    expected = library.load("base").embed("more", up="z", aligned=bool(aligned))
+    np.testing.assert_allclose(np.load("all.npz")["embeddings"][2:], expected, atol=1e-4)
+
+
 def test_clouds_are_the_same_only_if_they_could_be_samples_of_one_surface():
     def sampled(mesh, seed, count=3000):
         points = trimesh.sample.sample_surface(placed(mesh, seed), count, seed=seed)[0]

@@ -54,6 +54,9 @@ def embed(
         if not update.holds_only_these() and said.or_else(usual, CAD) != usual.or_else(CAD):
             remedy = "For a folder that differs, state them with p2v data preprocess, and embed it without"
             raise P2VError(f"{out} holds other files, with another --units or --up. {remedy}.")
+        axes = {entry.options.up for entry in reading.entries}  # a folder's layout or preparation may state one too
+        if update.holds_only_these() and len(axes) == 1:
+            said = said.or_else(FileOptions(up=axes.pop()))
         keep = {"shape": "body", "point": "content"}.get(level, "")
         update.run(lambda entries: reading.shapes(keep, entries), said.or_else(usual))
     changes = ", ".join(f"{update.counts[change]:,} {change}" for change in ("added", "changed", "dropped"))

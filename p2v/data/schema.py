@@ -34,8 +34,8 @@ class Schema:
         return self.orientation in ("upright", "any")
 
     def settled(self, orientation: str, up: str | None = None) -> "Schema":
-        """For files that lie like this. Only an open orientation gives way."""
-        return replace(self, orientation=orientation, up=up) if self.orientation == "open" else self
+        """For files that lie like this. Only an open orientation gives way: it was learned with y up."""
+        return replace(self, orientation=orientation, up=up or "y") if self.orientation == "open" else self
 
     def essentials(self) -> dict[str, Any]:
         """For a fingerprint, which must stay that of format version 1 for data that it could describe."""
