@@ -201,6 +201,24 @@ def test_regression_learns_a_volume_from_real_size():
     assert answer["value"] == pytest.approx(64, rel=0.5)
     assert "--targets" in refusal("finetune", "--task", "regression", "--data", "scans")
 
+    for table, option in (("labels.csv", []), ("other.csv", ["--targets", "other.csv"])):
+        write_table([(number, -1, side**3) for number, side in enumerate(sides)], table, "file,value,volume")
+        assert p2v_json("eval", "run", "--data", "scans", *option)["mae"] == pytest.approx(scores["mae"])
+    assert p2v_json("eval", "run", "--data", "scans", "--target-column", "value")["mae"] > 2 * scores["mae"]
+
+
+def test_eval_scores_a_segmenter_on_the_column_that_it_learned():
+    for folder, header in (("both", "x,y,z,side,label"), ("renamed", "x,y,z,label,height")):
+        for number in range(6):
+            points = box("cube", number)
+            path = Path(folder, "test" if number < 2 else "train", f"{number}.csv")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.savetxt(path, np.column_stack([points, points[:, :2] > 0.5]), "%g", ",", header=header, comments="")
+    options = ["--data", "both", "--labels", "side", "--set", "train.steps=5", "--out", "run"]
+    scores = p2v_json("finetune", "small-segmentation", *QUICK, *options)
+    for folder in ("both", "renamed"):
+        assert p2v_json("eval", "run", "--data", folder)["per_part"] == pytest.approx(scores["per_part"])
+
 
 def test_an_interval_does_not_depend_on_the_order_of_the_shapes():
     rows = np.random.default_rng(0).normal(size=(30, 2))
@@ -231,7 +249,8 @@ def test_each_cluster_gets_a_label_before_any_gets_a_second():
 
 def test_label_adds_to_what_was_typed_and_never_repeats_a_shape():
     truth = flat_folder(kinds=list(PROPORTIONS), each=3)
-    p2v("label", "base", "scans", "--count", 3, "--out", "labels.csv")
+    advice = p2v("label", "base", "scans", "--count", 3, "--out", "labels.csv", "--units", "m").stdout
+    assert "--data scans --targets labels.csv --units m" in " ".join(advice.split())
     rows = list(csv.DictReader(Path("labels.csv").read_text().splitlines()))
     assert {truth[Path(row["file"]).name] for row in rows} == set(PROPORTIONS)
     assert all(Path(row["picture"]).read_bytes().startswith(b"\x89PNG") and not row["label"] for row in rows)

@@ -180,6 +180,18 @@ def test_queries_and_further_files_stand_like_the_collection(said_by, aligned):
     np.testing.assert_allclose(np.load("all.npz")["embeddings"][2:], expected, atol=1e-4)
 
 
+def test_a_collection_keeps_the_units_of_its_first_folder():
+    for number, name in enumerate(["scans/a", "scans/b", "more/c"]):
+        save(f"{name}.npy", cloud(number=number))
+    shutil.copy("scans/b.npy", "query.npy")
+    p2v("data", "preprocess", "scans", "--units", "m")
+    p2v("embed", "base", "scans", "--out", "all.npz")
+    assert "another --units" in refusal("embed", "base", "more", "--out", "all.npz", "--units", "mm")
+    p2v("embed", "base", "more", "--out", "all.npz", "--units", "m")
+    (found,) = p2v_json("search", "all.npz", "query.npy", "--top", 1)
+    assert found["matches"][0]["verdict"] == "same"
+
+
 def test_clouds_are_the_same_only_if_they_could_be_samples_of_one_surface():
     def sampled(mesh, seed, count=3000):
         points = trimesh.sample.sample_surface(placed(mesh, seed), count, seed=seed)[0]

@@ -58,6 +58,8 @@ def label(
     worksheet.add(chosen)
     total = len(listed) + len(chosen)
     summary = f"Added {counted(len(chosen), 'shape')} to {out}, which now lists {total:,} of {len(names):,}."
-    folder = shlex.quote(str(paths[0])) if len(paths) == 1 else "FOLDER"
-    command = f"p2v finetune small-classification --data {folder} --targets {shlex.quote(str(out))}"
+    words = ["--data", str(paths[0]) if len(paths) == 1 else "FOLDER", "--targets", str(out)]
+    for name, value in files.options.said().items():
+        words += [f"--{name}", value] if isinstance(value, str) else [f"--{name}" if value else f"--no-{name}"]
+    command = f"p2v finetune small-classification {shlex.join(words)}"
     reading.finish([], Table(summary, [], [], [f"Fill in the column label, then: {command}"]))

@@ -51,18 +51,24 @@ def embed(
         reading = Reading(model.settled(earlier.orientation) if earlier else model, paths, files, usual)
         update = Update(output, earlier, model, level, reading.entries, paths)
         said = FileOptions(up=files.up, units=files.units)
-        if not update.holds_only_these() and said.or_else(usual, CAD) != usual.or_else(CAD):
+        before = usual.or_else(model.assumptions, CAD)
+        if update.holds_only_these():
+            said = _in_common([entry.options for entry in reading.entries]).or_else(said)
+        elif said.or_else(before) != before:
             remedy = "For a folder that differs, state them with p2v data preprocess, and embed it without"
             raise P2VError(f"{out} holds other files, with another --units or --up. {remedy}.")
-        axes = {entry.options.up for entry in reading.entries}  # a folder's layout or preparation may state one too
-        if update.holds_only_these() and len(axes) == 1:
-            said = said.or_else(FileOptions(up=axes.pop()))
         keep = {"shape": "body", "point": "content"}.get(level, "")
         update.run(lambda entries: reading.shapes(keep, entries), said.or_else(usual))
     changes = ", ".join(f"{update.counts[change]:,} {change}" for change in ("added", "changed", "dropped"))
     changes += f", {moved:,} moved" if (moved := update.counts["moved"]) else ""
     total = counted(update.counts["total"], "shape")
     reading.finish([], Table(f"{out} has {total}: {changes}." if earlier else f"Wrote {out}, with {total}.", [], []))
+
+
+def _in_common(files: list[FileOptions]) -> FileOptions:
+    """The axis and units that they share, whether the user, their folder or the model stated them."""
+    axes, units = {options.up for options in files}, {options.units for options in files}
+    return FileOptions(up=axes.pop() if len(axes) == 1 else None, units=units.pop() if len(units) == 1 else None)
 
 
 @o.with_groups

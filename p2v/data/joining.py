@@ -127,10 +127,12 @@ def divided(
     if drawn:
         sides[labelled] = np.where(held_out(signed[labelled], keys[labelled], TEST_SHARE), "test", "train")
     splits = {side: np.flatnonzero(sides == side) for side in sorted(set(sides))}
-    return splits, drawn, _separate(names, signed, splits, as_published) + notes
+    return splits, drawn, _separate(names, signed, splits, as_published, drawn) + notes
 
 
-def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], as_published: bool) -> list[str]:
+def _separate(
+    names: list[str], signed: Signed, splits: dict[str, np.ndarray], as_published: bool, drawn: bool
+) -> list[str]:
     """Leave a shape only in the last split that has it, and say so. A benchmark stays as published."""
     notes = []
     for earlier, later in (("train", "val"), ("train", "test"), ("val", "test")):
@@ -142,7 +144,8 @@ def _separate(names: list[str], signed: Signed, splits: dict[str, np.ndarray], a
             outcome = "as published" if as_published else f"so they are left out of {earlier}"
             example = f"{names[others[copies[found[0]]]]} is a copy of {names[rows[found[0]]]}"
             example += "" if signed.groups is None else ", or in its group"
-            notes.append(f"{len(found):,} of the {earlier} shapes also occur in {later}, {outcome}: {example}.")
+            where = "the fifth that p2v may hold out" if drawn else later
+            notes.append(f"{len(found):,} of the {earlier} shapes also occur in {where}, {outcome}: {example}.")
         if not as_published:
             splits[earlier] = rows[copies < 0]
     return notes

@@ -26,7 +26,7 @@ class Schema:
     log_size: list[float] = field(default_factory=list)  # of the radius in metres: mean, deviation, least, most
     use: list[str] = field(default_factory=list)  # further inputs per point
     value_moments: list[list[float]] = field(default_factory=list)  # the mean and deviation of each of their numbers
-    label_column: str | None = None  # the --labels of the training files
+    label_column: str | None = None  # the --labels of the training files, or the column of their table
     numbers: dict[str, float] = field(default_factory=dict)  # how a regression's targets are scaled
 
     @property

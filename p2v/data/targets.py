@@ -33,6 +33,7 @@ class Targets(NamedTuple):
     path: str
     column: str = ""
     as_numbers: bool = False
+    learned: str = ""  # the column that a model knows, which serves if the table has it
 
 
 NO_TARGETS = Targets("")
@@ -40,14 +41,14 @@ NO_TARGETS = Targets("")
 
 def with_targets(store: Store, targets: Targets) -> Store:
     """Shapes without a row are unlabelled, whatever folder they are in."""
-    path, column, as_numbers = targets
+    path, column, as_numbers, learned = targets
     if not path:
         return store
     source = Path(store.provenance.source)
     files = [(source.parent if source.name in name and source.is_file() else source) / name for name in store.names]
     finder = Finder(map(str, files))
     sheet = Sheet.read(Path(path).expanduser(), finder)
-    target = _target_column(sheet, column)
+    target = _target_column(sheet, column or (learned if learned in sheet.header else ""))
     rows, notes = _rows_by_shape(sheet, finder, target, files)
     filled = {shape: row for shape, row in rows.items() if row[1][target].lower() not in _BLANK}
     if not filled:
@@ -68,7 +69,9 @@ def with_targets(store: Store, targets: Targets) -> Store:
     signed = Signed.of(store.signatures, store.metres, joined.labels, False, joined.groups)
     sides = _sides(store, sheet, rows, target)
     joined.splits, is_drawn, on_splits = divided(store.names, sides, signed, store.keys, np.isin(shapes, list(filled)))
-    joined.schema = dataclasses.replace(store.schema, classes=classes, parts=[], class_parts=[], benchmark=None)
+    joined.schema = dataclasses.replace(
+        store.schema, classes=classes, parts=[], class_parts=[], benchmark=None, label_column=sheet.header[target]
+    )
     taken = f"{sheet.path.name}: {sheet.header[target]} of {counted(len(filled), 'shape')}"
     taken += f", {len(shapes) - len(filled):,} unlabelled." if len(filled) < len(shapes) else "."
     notes = [*store.provenance.notes, taken, *notes, *on_splits]

@@ -1,6 +1,7 @@
 """Scoring any model on any data, and never on shapes whose labels it has trained on."""
 
 import dataclasses
+from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
@@ -29,15 +30,20 @@ def open_described(
 
 def open_for(model: Model, data: str, given: FileOptions, targets: str = "", column: str = "") -> Store:
     """The data that the model was trained on gets its table again, as that is now."""
+    schema, required, assumed = model.schema, model.required(given), model.assumptions
+    own_table, learned = model.settings.data.targets, schema.label_column or ""
+    if not targets and own_table:
+        source = open_data(data, required, assumed).provenance.source
+        if source == model.checkpoint.lineage[-1]["source"]:
+            targets, column = own_table, column or learned
     if (targets and model.task.labels_points) or (column and not targets):
         raise P2VError("--target-column goes with --targets, and that with a label or number per file, not parts.")
-    own, as_numbers = model.settings.data, model.task.targets == "numbers"
-    if not targets and own.targets:
-        source = open_data(data, model.required(given), model.assumptions).provenance.source
-        if source == model.checkpoint.lineage[-1]["source"]:
-            targets, column = own.targets, own.target_column
-    table = Targets(targets, column, as_numbers)
-    store, schema = open_described(data, model.required(given), model.assumptions, table=table), model.schema
+    if model.task.labels_points and learned:  # the column that it has learned, if these files have it
+        as_in_training = FileOptions(labels=learned).or_else(assumed)
+        with suppress(P2VError):
+            assumed = as_in_training if open_data(data, required, as_in_training).schema.parts else assumed
+    table = Targets(targets, column, model.task.targets == "numbers", learned)
+    store = open_described(data, required, assumed, table=table)
     schema.check_up(store.schema.up, store.name)
     if schema.units and not store.schema.units:
         raise P2VError(f"The model takes real size, and {store.name} was prepared without. Pass its source folder.")
@@ -91,6 +97,8 @@ def _as_held_out(model: Model, shapes: Subset) -> tuple[Subset, Tensor] | None:
     if is_held.sum() <= is_new.sum():
         return None
     notice(f"The model trained on {is_held.sum():,} of these shapes, so their answers are those from cross-validation.")
+    if left_out := int((~is_held & ~is_new).sum()):
+        notice(f"{left_out:,} more are not scored, because it trained on a copy or on their group.")
     outputs = trust.held_out[rows]
     if is_new.any():
         outputs[is_new] = model.task.outputs_and_features(shapes[is_new], model.hardware)[0]
