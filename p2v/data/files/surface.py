@@ -105,9 +105,9 @@ class Surface:
         along, u, v = fixed_draws(3, count)
         totals = self.areas.cumsum()
         faces = np.searchsorted(totals, (np.arange(count) + along) / count * totals[-1])
-        weights = np.stack([1 - np.sqrt(u), np.sqrt(u) * (1 - v), np.sqrt(u) * v], 1)
+        weights = _corner_weights(u, v)
         corners = self.vertex_rows[self.corners[:, faces].T]
-        return Sample(self._within(faces, u, v), self.face_rows[faces], corners, weights)
+        return Sample(self._within(faces, weights), self.face_rows[faces], corners, weights)
 
     def normals(self, sample: Sample) -> np.ndarray:
         """Of the sampled faces, by the order in which the file lists their corners."""
@@ -123,13 +123,19 @@ class Surface:
         faces = faces[number]
         within = number - (counts.cumsum() - counts)[faces]
         u = (within + _fraction(faces * 2**0.5)) / counts[faces]
-        return self._within(faces, u, _fraction(number * 0.6180339887498949)).T, self.areas[faces] / counts[faces]
+        weights = _corner_weights(u, _fraction(number * 0.6180339887498949))
+        return self._within(faces, weights).T, self.areas[faces] / counts[faces]
 
-    def _within(self, faces: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
-        """(N, 3) points on these faces, from two uniform numbers each."""
-        to_b, to_c = (np.split(np.sqrt(u) * share, range(PIECE, len(u), PIECE)) for share in (1 - v, v))
-        pieces = zip(self._triangles(self.corners.take(faces, 1)), to_b, to_c)
-        return np.concatenate([a + s[:, None] * (b - a) + t[:, None] * (c - a) for (a, b, c), s, t in pieces])
+    def _within(self, faces: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """(N, 3) points on these faces."""
+        pieces = zip(self._triangles(self.corners.take(faces, 1)), np.split(weights, range(PIECE, len(faces), PIECE)))
+        return np.concatenate([a + w[:, 1:2] * (b - a) + w[:, 2:] * (c - a) for (a, b, c), w in pieces])
+
+
+def _corner_weights(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """(N, 3): the shares of a triangle's corners in evenly spread points, from two uniform numbers each."""
+    root = np.sqrt(u)
+    return np.stack([1 - root, root * (1 - v), root * v], 1)
 
 
 def _fraction(numbers: np.ndarray) -> np.ndarray:
