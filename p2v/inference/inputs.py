@@ -100,7 +100,10 @@ class Inputs:
         if sparse:
             fewest, name = min(sparse)
             which = f"{name} has" if len(sparse) == 1 else f"{len(sparse):,} clouds are sparse: the smallest has"
-            notice(f"{which} {fewest:,} points, and the model was trained on {model_points:,}. Expect less accuracy.")
+            notice(
+                f"{which} {fewest:,} points, filled in to the model's {model_points:,}. "
+                "Expect less accuracy, unless its training shapes were as sparse."
+            )
 
 
 def _read_group(keep: str, entries: list[Entry]) -> list[Shape]:
