@@ -305,6 +305,15 @@ def test_released_weights_are_fine_tuned_and_never_silently_dropped(benchmarks, 
         assert "--released" in refusal("ablate", *words, "--released")
 
 
+def test_weights_that_are_yet_to_be_downloaded_are_listed_with_their_sizes():
+    ahead = "p2v data download data2vec-pc-shapenet point2vec-shapenet"
+    for text in (refusal("ablate", "table3", "--released"), p2v("ablate", "table3", "--released", "--dry-run").stderr):
+        assert "point2vec-shapenet (435 MB)" in text and ahead in text
+    catalog.model_path("point2vec-shapenet").parent.mkdir(parents=True)
+    catalog.model_path("point2vec-shapenet").touch()
+    assert "point2vec-shapenet" not in refusal("ablate", "table3", "--released")
+
+
 def test_absurd_numbers_of_runs_are_refused_at_once():
     assert "1000" in p2v("finetune", "--task", "modelnet40", "--seeds", 10**9, status=2).stderr
     assert "1000" in p2v("ablate", "table3", "--seeds", 10**9, status=2).stderr

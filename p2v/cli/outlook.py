@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def show_outlook(plan: "Plan", hardware: "Hardware", title: str, form: str, with_settings: bool = False) -> None:
+    from p2v.experiments.lacks import describe_downloads
     from p2v.experiments.timing import work_per_second
     from p2v.training.run import defining
 
@@ -44,5 +45,5 @@ def show_outlook(plan: "Plan", hardware: "Hardware", title: str, form: str, with
         notes = [f"{'At most' if hardware.cuda else 'About'} {duration(total)} on {hardware}, from a few steps."]
         header = ["", "Stage", "Data", "State", "Seconds" if form == "csv" else "Time"]
         display.show(Table(title, header, rows, notes if total else []), form)
-    if lacks:
-        display.say(lacks)
+    for text in filter(None, [lacks, describe_downloads(plan.stages)]):
+        display.say(text)

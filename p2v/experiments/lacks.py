@@ -46,18 +46,30 @@ def describe_lacks(stages: list[Stage], root: Path) -> str:
     return "\n".join(lacks)
 
 
+def describe_downloads(stages: list[Stage]) -> str:
+    """Released weights do not hold a plan up, but a machine that is offline needs them beforehand."""
+    starts = dict.fromkeys(stage.start for stage in stages if isinstance(stage.start, str))
+    if not (names := [start for start in starts if locating.needs_download(start)]):
+        return ""
+    return f"Downloaded when first needed: {_with_sizes(names)}. Or now, with:\n  p2v data download {' '.join(names)}"
+
+
+def _with_sizes(names: list[str]) -> str:
+    return ", ".join(f"{name} ({_size(catalog.entries()[name]['megabytes'])})" for name in names)
+
+
 def _size(megabytes: float) -> str:
     return f"{megabytes / 1000:.1f} GB" if megabytes >= 1000 else f"{megabytes:.0f} MB"
 
 
 def _benchmarks(names: list[str]) -> str:
     entries = [catalog.entries()[name] for name in names]
-    listed = ", ".join(f"{name} ({_size(entry['megabytes'])})" for name, entry in zip(names, entries))
     commands = [f"p2v data download {' '.join(names)}"]
     on_drive = any("drive.google.com" in str(file["mirrors"][0]) for entry in entries for file in entry["files"])
     if on_drive and not importlib.util.find_spec("gdown"):
         commands.insert(0, extra_command("drive"))
-    return "\n  ".join([f"Not prepared yet: {listed}. Get that with:", *commands]) + "\nor pass --data FOLDER."
+    opening = f"Not prepared yet: {_with_sizes(names)}. Get that with:"
+    return "\n  ".join([opening, *commands]) + "\nor pass --data FOLDER."
 
 
 def _prepared_for(needs: list[type[tasks.Task]]) -> list[str]:

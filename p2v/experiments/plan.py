@@ -13,13 +13,14 @@ from p2v.data.store import Store
 from p2v.data.targets import with_targets
 from p2v.errors import P2VError, explain
 from p2v.experiments.evaluation import open_described
-from p2v.experiments.lacks import NO_START, describe_lacks
+from p2v.experiments.lacks import NO_START, describe_downloads, describe_lacks
 from p2v.experiments.resolution import refuse_ignored, resolve, task_of
 from p2v.experiments.runner import Parent, Runner
 from p2v.experiments.stage import Stage
 from p2v.experiments.timing import work_of
 from p2v.files import digest
 from p2v.hardware import Hardware
+from p2v.inference.locating import needs_download
 from p2v.progress import Advance, notice, silent, track
 from p2v.recipe import Recipe
 from p2v.settings import Settings
@@ -101,8 +102,7 @@ class Plan:
         """Whether its starting weights are here."""
         if isinstance(stage.start, Stage):
             return stage.start in self.runs
-        is_released = stage.start in catalog.content()["models"] and not Path(stage.start or "").exists()
-        return stage.start != NO_START and (not is_released or catalog.model_path(stage.start or "").exists())
+        return stage.start is None or (stage.start != NO_START and not needs_download(stage.start))
 
     def outlooks(self) -> dict[Stage, Outlook]:
         """This opens the data, so what is wrong with it shows now, and not after a day of pre-training."""
@@ -137,7 +137,7 @@ class Plan:
     def run(self, hardware: Hardware, after_stage: Callable[[], object] | None = None) -> None:
         """With `after_stage`, a failed stage loses only what depends on it."""
         if lacks := self.lacks():
-            raise P2VError(lacks)
+            raise P2VError(f"{lacks}\n{describe_downloads(self.stages)}".strip())
         work = {stage: outlook.work or 0.0 for stage, outlook in self.outlooks().items()}
         several = len(self.stages) > 1
         with (track if several else silent)("All stages", sum(work.values()), "", 0) as advance:

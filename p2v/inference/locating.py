@@ -26,6 +26,10 @@ def exists(model: str | Path) -> bool:
     return is_name(model) or Path(model).expanduser().exists()
 
 
+def needs_download(model: str) -> bool:
+    return model != BASE and is_name(model) and not catalog.model_path(model).exists()
+
+
 def read_model(model: str | Path) -> Checkpoint:
     path, names = Path(model).expanduser(), ", ".join([BASE, *catalog.content()["models"]])
     if is_name(model):
@@ -47,7 +51,7 @@ def read_model(model: str | Path) -> Checkpoint:
 
 def _released(name: str) -> Checkpoint:
     entry = catalog.entries()[name]
-    if not catalog.model_path(name).exists():
+    if needs_download(name):
         from p2v.data.benchmarks.download import fetch
 
         notice(f"Downloading {name}. {catalog.content()['terms'][entry['terms']]['text']}")
