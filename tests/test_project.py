@@ -3,6 +3,7 @@
 import ast
 import io
 import os
+import re
 import resource
 import shutil
 import signal
@@ -72,6 +73,13 @@ def commands(command, words=()):
 @pytest.mark.parametrize("words", list(commands(typer.main.get_command(app))), ids=" ".join)
 def test_every_help_has_an_example(words):
     assert " ".join(["Example: p2v", *words]) in p2v(*words, "--help").stdout
+
+
+def test_an_option_that_is_its_own_metavar_is_named():
+    """Typer 0.27 would spell it in capitals."""
+    for path in (ROOT / "p2v/cli").glob("*.py"):
+        declared = re.findall(r'(\w+)(?::| =) Annotated\[[^\]]*?Option\(\s*metavar="(\w+)"', path.read_text("utf-8"))
+        assert [name for name, metavar in declared if name.upper() == metavar] == [], path
 
 
 def test_a_narrow_terminal_wraps_prose_at_words_and_leaves_commands_whole(monkeypatch):

@@ -129,7 +129,7 @@ def _agree(name: str, accepted: bool) -> None:
 def preprocess(
     source: Annotated[Path, Argument(help="A folder, an archive or an HDF5 file. It is never changed.")],
     files: o.Files,
-    name: Annotated[str | None, Option(metavar="NAME", help="What --data will call it.")] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="What --data will call it.")] = None,
     points: Annotated[int | None, Option(metavar="N", help="Points kept per shape. Default: 8,192.")] = None,
 ) -> None:
     """Prepare your own files, or a benchmark that you already have.

@@ -24,7 +24,8 @@ DATA_HELP = "A data set's name, or a folder, archive or HDF5 file."
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="base, a run folder, a checkpoint, or a released model.")]
 Paths = Annotated[list[Path], Argument(metavar="PATH...", help="Point clouds, meshes, or folders of them.")]
-Data = Annotated[str, Option(metavar="DATA", help=DATA_HELP)]
+# Typer 0.27 would call this one --DATA, after its metavar, unless it is named.
+Data = Annotated[str, Option("--data", metavar="DATA", help=DATA_HELP)]
 Up = Annotated[str | None, Option(metavar="x|y|z", help="The files' vertical axis. Default: they may lie any way.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
@@ -64,7 +65,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Training:
-    data: Annotated[str | None, Option(metavar="DATA", help=DATA_HELP)] = None
+    data: Annotated[str | None, Option("--data", metavar="DATA", help=DATA_HELP)] = None
     targets: Targets = None
     target_column: TargetColumn = None
     epochs: Annotated[int | None, Option(metavar="N", help="The length. Warm-ups and freezing scale with it.")] = None

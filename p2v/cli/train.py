@@ -51,7 +51,7 @@ def finetune(
     files: o.Files,
     machine: o.Machine,
     recipe_name: OptionalRecipe = None,
-    task: Annotated[str | None, Option(metavar="TASK", help=f"{TASKS}.")] = None,
+    task: Annotated[str | None, Option("--task", metavar="TASK", help=f"{TASKS}.")] = None,
     variant: Annotated[
         Literal["obj_bg", "obj_only", "pb_t50_rs"] | None,
         Option(metavar="NAME", help="Of ScanObjectNN: obj_bg, obj_only or pb_t50_rs (the default)."),
