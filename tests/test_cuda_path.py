@@ -198,8 +198,8 @@ def test_compiled_parts_are_checked_layer_by_layer(compiler, no_host_shortcuts, 
         graphs.append(graph)
         return graph
 
-    def compile_with_fault(function, **options):
-        compiled = real(function, backend=backend, fullgraph=True, **options)
+    def compile_with_fault(function, dynamic, options):
+        compiled = real(function, backend=backend, fullgraph=True, dynamic=dynamic)
 
         def spoiled(*inputs):
             tokens = compiled(*inputs)
@@ -212,6 +212,7 @@ def test_compiled_parts_are_checked_layer_by_layer(compiler, no_host_shortcuts, 
     settings = toy_settings("point2vec", model__depth=6)
     plain, compiled = (train(settings, [], range(3), compile=switch) for switch in (False, True))
     assert caplog.text.count("Compilation is off") == (compiler != "works")
+    assert ("slower: Failed to find C compiler" in caplog.text) == (compiler == "absent")
     assert ("at backbone.tokenizer" in caplog.text) == (compiler in GRADIENT_FAULTS)
     assert len(graphs) <= 9  # by role, not by block
     torch.testing.assert_close(compiled.task.state_dict(), plain.task.state_dict(), atol=1e-5, rtol=1e-4)

@@ -66,12 +66,16 @@ def test_compiled_and_half_precision_steps_stay_close():
     assert losses("point2vec", "fp16", compile=False)[-1] > 0
 
 
-def test_random_numbers_work_after_a_broken_capture():
+def test_random_numbers_and_freeing_memory_work_after_a_broken_capture():
     recorder = Recorder()
     with pytest.raises(RuntimeError, match=r"not permitted|captur"), recorder.on_own_stream():
         recorder.record(lambda: torch.rand(1, device="cuda").item())
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert 0 <= torch.rand(1, device="cuda").item() < 1
+    torch.empty(2**30, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**32
 
 
 def test_a_run_moves_between_card_and_cpu(shapes):

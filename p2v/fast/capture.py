@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,10 @@ class Recorder:
             with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                 output = function()
         except Exception as error:
-            random.graphsafe_set_state(spare)  # a broken capture leaves the generator in capture mode
+            # A broken capture leaves the generator and the allocator in capture mode, where no memory is released.
+            random.graphsafe_set_state(spare)
+            with suppress(RuntimeError, AttributeError):
+                torch._C._cuda_endAllocateToPool(self.stream.device.index, self.pool)
             raise error.__context__ or error from None  # ending a broken capture fails too, and hides the cause
         return graph.replay, output
 

@@ -12,6 +12,7 @@ from torch import nn
 from p2v import distributed
 from p2v.cards import triton_remedy
 from p2v.errors import first_line
+from p2v.fast import fused
 from p2v.fast.agreement import Groups, require_agreement
 from p2v.fast.tokenizer import FastTokenizer
 from p2v.fast.transformer import FastBlock
@@ -28,12 +29,14 @@ def compile_checked(network: nn.Module, trial: Callable[[], Groups]) -> bool:
     try:
         _configure()
         for part in parts:
-            part.compute = torch.compile(part.compute, dynamic=False)
+            # With PyTorch's own random draws, so that both trials drop the same.
+            part.compute = torch.compile(part.compute, dynamic=False, options={"fallback_random": True})
         require_agreement(trial(), plain)
     except torch.OutOfMemoryError:
         raise  # smaller passes are the remedy
     except Exception as error:
-        reason = f"{first_line(error)}.{triton_remedy()}"
+        cause = getattr(error, "inner_exception", error)  # the compiler's own first line names only itself
+        reason = f"{first_line(cause)}.{triton_remedy()}"
     if not distributed.anyone(bool(reason)):
         return True
     _uncompile(parts)
@@ -52,6 +55,7 @@ def _uncompile(parts: list[nn.Module]) -> None:
 
 
 def _configure() -> None:
+    torch.compiler.assume_constant_result(fused.works)  # as a decorator, it would load the compiler for everyone
     # The fp32 products are BatchNorm's statistics, which need all their digits.
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
     # Blocks serve in several roles, and in many runs of a study.

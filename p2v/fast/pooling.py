@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from p2v.fast import fused
 from p2v.fast.linear import linear
 from p2v.hardware import on_cpu, widened
 
 
 def pooled_linear(x: Tensor, weight: Tensor) -> Tensor:
     """(P, K, inputs) -> (P, outputs)."""
+    if fused.fits_patches(x):
+        return fused.run(fused.pooled, x, weight)
     if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad):
         return linear(x, weight).amax(1)
-    if on_cpu(x):
-        return _SparseBackward.apply(x, weight)
-    return linear(x, weight).max(1).values  # unlike amax, keeps only the winners for the backward pass
+    return _SparseBackward.apply(x, weight) if on_cpu(x) else fused.pooled(x, weight)
 
 
 class _SparseBackward(torch.autograd.Function):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from p2v import distributed
+from p2v.fast import fused
 from p2v.fast.batchnorm import GlobalBatchNorm, moments
 from p2v.fast.linear import linear
 from p2v.fast.pooling import pooled_linear
@@ -48,8 +49,7 @@ class FastTokenizer(Tokenizer):
         tokens = []
         for number, (part, term) in enumerate(zip(hidden, patch_terms.split(sizes))):
             with torch.set_grad_enabled(torch.is_grad_enabled() and sum(sizes[:number]) < with_graph):
-                mixed = linear(part, mix).add_(term[:, None]).relu_()
-                tokens.append(pooled_linear(mixed, self.project.weight))
+                tokens.append(pooled_linear(_rectified(part, mix, term[:, None]), self.project.weight))
         return (torch.cat(tokens) + self.project.bias).unflatten(0, (count, batch)).transpose(0, 1)
 
     def _folded_lift(self, patches: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class FastTokenizer(Tokenizer):
             terms = terms + (on_pooled + on_local) @ self.widen.bias
             if self.norm2.training:
                 # Total variance = variance of the patch means + mean variance within a patch.
-                means, scatters = zip(*(_PatchMoments.apply(widened(part)) for part in hidden))
+                means, scatters = zip(*(_PatchMoments.apply(part if fused.applies_to(part) else widened(part)) for part in hidden))
                 mean, between = moments(torch.addmm(terms, torch.cat(means), weight.T))
                 covariance = distributed.mean(torch.stack(scatters).sum(0) / points)
                 statistics = mean, between + _mapped_variance(weight, covariance)
@@ -94,6 +94,12 @@ def _pieces(total: int, piece: int) -> list[int]:
     return [min(piece, total - start) for start in range(0, total, piece)] if total else []
 
 
+def _rectified(x: Tensor, weight: Tensor, terms: Tensor) -> Tensor:
+    if fused.fits_patches(x):
+        return fused.run(fused.rectified, x, weight, terms)
+    return linear(x, weight).add_(terms).relu_()
+
+
 def _mapped_variance(weight: Tensor, covariance: Tensor) -> Tensor:
     return (weight @ covariance * weight).sum(1).clamp(min=0)
 
@@ -101,18 +107,20 @@ def _mapped_variance(weight: Tensor, covariance: Tensor) -> Tensor:
 class _PatchMoments(torch.autograd.Function):
     """(P, K, C) -> each patch's mean (P, C), and the summed scatter around those means (C, C).
 
-    Autograd would spend two matrix products and several passes on what symmetry does in one.
+    Autograd would spend two matrix products and several passes on what symmetry does in one. On a card, `x` may
+    stay in bf16: the sums are still in fp32, and the rounding of their terms averages out.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        means = x.mean(1)
-        ctx.save_for_backward(x, means)
-        centered = (x - means[:, None]).flatten(0, 1)
-        return means, centered.T @ centered
+        means = widened(x).mean(1)
+        centered = (x - means[:, None]).to(x.dtype)
+        ctx.save_for_backward(centered)
+        rows = centered.flatten(0, 1)
+        return means, rows.T @ rows if x.dtype == means.dtype else torch.mm(rows.T, rows, out_dtype=means.dtype)
 
     @staticmethod
     def backward(ctx: Any, for_means: Tensor, for_scatter: Tensor) -> Tensor:
-        x, means = ctx.saved_tensors
-        symmetric = for_scatter + for_scatter.T
-        return (x @ symmetric).add_((for_means / x.shape[1] - means @ symmetric)[:, None])
+        (centered,) = ctx.saved_tensors
+        symmetric = (for_scatter + for_scatter.T).to(centered.dtype)
+        return (centered @ symmetric).add_(for_means[:, None] / centered.shape[1])

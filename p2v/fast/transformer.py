@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from p2v.fast import fused
 from p2v.fast.linear import linear
 from p2v.hardware import on_cpu
 from p2v.models.transformer import Block, Transformer
@@ -48,6 +49,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
 
 
+def _fused_attention(qkv: Tensor, heads: int, dropout: float) -> Tensor:
+    (batch, tokens, _), kept = qkv.shape, None
+    if dropout:
+        kept = qkv.new_empty(batch, heads, tokens, tokens, dtype=torch.bool).bernoulli_(1 - dropout)
+    return fused.run(fused.attention, qkv, heads, kept, dropout)
+
+
 class FastBlock(Block):
     def forward(
         self, x: Tensor, context: Tensor | None = None, position: Tensor | None = None, skip: int = 0
@@ -62,21 +70,23 @@ class FastBlock(Block):
     ) -> Tensor:
         if position is not None:
             x = x + position
-        if skip:
-            x, context = x[:, skip:], x if context is None else context
-        x = _residual(x, self.attend, drops[0], *([x] if context is None else [x, context]))
+        if skip and on_cpu(x):  # a card gains more from the kernel for tokens that attend to each other
+            x, context, skip = x[:, skip:], x if context is None else context, 0
+        x = _residual(x, self.attend, drops[0], *([x] if context is None else [x, context]))[:, skip:]
         return _residual(x, self.feed_forward, drops[1], x)
 
     def attend(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        dim = x.shape[2]
+        dim, dropout = x.shape[2], self.attention_dropout if self.training else 0.0
         if context is None:
-            projected = self.qkv(self.norm1(x)).chunk(3, 2)
+            qkv = self.qkv(self.norm1(x))
+            if fused.fits_attention(qkv, self.heads):
+                return self.merge(_fused_attention(qkv, self.heads, dropout))
+            projected = qkv.chunk(3, 2)
         else:
             weights, biases = self.qkv.weight.split([dim, 2 * dim]), self.qkv.bias.split([dim, 2 * dim])
             queries, both = map(linear, (self.norm1(x), self.norm1(context)), weights, biases)
             projected = (queries, *both.chunk(2, 2))
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
-        dropout = self.attention_dropout if self.training else 0.0
         return self.merge(_attention(q, k, v, dropout).transpose(1, 2).flatten(2))
 
     def feed_forward(self, x: Tensor) -> Tensor:

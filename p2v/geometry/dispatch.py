@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,22 +21,23 @@ _failed: set[str] = set()
 
 
 def kernel_for(name: str, points: Tensor, count: int, agrees: Check) -> Kernel | None:
-    if points.device.type not in KERNEL_DEVICES or torch.compiler.is_compiling():
-        return None
-    if points.shape[1] > MAX_POINTS or name in _failed:
+    if points.device.type not in KERNEL_DEVICES or torch.compiler.is_compiling() or points.shape[1] > MAX_POINTS:
         return None
     # Clouds up to the same power of two share their machine code, and so its check.
-    return _verified(name, points.device, 1 << (points.shape[1] - 1).bit_length(), count, agrees)
+    block = 1 << (points.shape[1] - 1).bit_length()
+    return _kernel(name) if passes(name, _tried_on_clouds, name, points.device, block, count, agrees) else None
+
+
+def passes(name: str, check: Callable[..., bool], *case: Any) -> bool:
+    """Each case is checked once. A kernel that fails one is off for all, and one line says why."""
+    return name not in _failed and _verified(name, check, *case)
 
 
 @functools.cache
-def _verified(name: str, device: torch.device, block: int, count: int, agrees: Check) -> Kernel | None:
-    # Whole-number coordinates make both sides exact, and a block that is not full tries its padding.
-    points = torch.randint(-500, 500, (2, max(block - 1, count), 3), generator=torch.Generator().manual_seed(0))
+def _verified(name: str, check: Callable[..., bool], *case: Any) -> bool:
     try:
-        kernel = getattr(importlib.import_module("p2v.geometry.kernels"), name)
-        if agrees(kernel, points.to(device, torch.float32), count):
-            return kernel
+        if check(*case):
+            return True
         reason = "it disagrees with the plain path."
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel's
@@ -43,4 +45,14 @@ def _verified(name: str, device: torch.device, block: int, count: int, agrees: C
         reason = f"{first_line(error)}.{triton_remedy()}"
     _failed.add(name)
     notice(f"The {name} kernel is off, so this is slower: {reason}")
-    return None
+    return False
+
+
+def _kernel(name: str) -> Kernel:
+    return getattr(importlib.import_module("p2v.geometry.kernels"), name)
+
+
+def _tried_on_clouds(name: str, device: torch.device, block: int, count: int, agrees: Check) -> bool:
+    # Whole-number coordinates make both sides exact, and a block that is not full tries its padding.
+    points = torch.randint(-500, 500, (2, max(block - 1, count), 3), generator=torch.Generator().manual_seed(0))
+    return agrees(_kernel(name), points.to(device, torch.float32), count)
