@@ -267,7 +267,7 @@ def test_a_kernel_that_cannot_run_steps_aside(no_host_shortcuts, monkeypatch, ca
     assert caplog.text.count("kernel is off") == 1
 
 
-INTERPRETED = """
+GEOMETRY = """
 import torch, oracle
 from p2v import hardware
 from p2v.geometry import dispatch, grouping, sampling
@@ -282,12 +282,24 @@ for size in (37, 64, 65):
     assert sampling.farthest_points(points * torch.nan, 12, start).max() < size
 assert not dispatch._failed and dispatch._verified.cache_info().currsize == 4
 """
+FUSED = """
+import torch, kernel_cases
+from p2v.fast import fused
+from p2v.geometry import dispatch
+dispatch.KERNEL_DEVICES, fused.DTYPE = ("cpu",), torch.float16  # the interpreter's NumPy has no bf16
+torch.manual_seed(0)
+for sizes in kernel_cases.ATTENTION:
+    kernel_cases.check_attention("cpu", *sizes)
+for sizes in kernel_cases.PATCHES:
+    kernel_cases.check_patches("cpu", *sizes)
+"""
 
 
-def test_kernels_match_the_oracle_when_interpreted():
+@pytest.mark.parametrize("script", [GEOMETRY, FUSED], ids=["geometry", "fused"])
+def test_kernels_match_the_oracle_when_interpreted(script):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests")}
-    result = subprocess.run([sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -296,19 +308,31 @@ def test_kernels_match_the_oracle_when_interpreted():
     ("name", "size", "count"), [("farthest", 8192, 1024), ("nearest", 2048, 32), ("nearest", 128, 3)]
 )
 def test_kernels_build_for_real_cards(name, size, count, capability):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
+    pytest.importorskip("triton")
     from p2v.geometry import kernels
 
-    kernel, constants = getattr(kernels, f"{name}_kernel"), kernels.launch_options(size, count)
-    options = {"num_warps": constants.pop("num_warps")}
-    types = {
-        "points": "*fp32",
-        "queries": "*fp32",
-        "starts": "*i64",
-        "picks": "*i64",
-        **dict.fromkeys(constants, "constexpr"),
-    }
-    source = triton.compiler.ASTSource(kernel, {key: types.get(key, "i32") for key in kernel.arg_names}, constants)
-    assert triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["cubin"]
+    types = {"points": "*fp32", "queries": "*fp32", "starts": "*i64", "picks": "*i64"}
+    assert built(getattr(kernels, f"{name}_kernel"), kernels.launch_options(size, count), types, "i32", capability)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_fused_kernels_build_for_cards_with_bf16(capability):
+    pytest.importorskip("triton")
+    from p2v.fast import attention_kernels as attention
+    from p2v.fast import patch_kernels as patches
+
+    types = {"kept": "*i1", "winners": "*u8", "terms": "*fp32", "rows": "i32"}
+    for kernel in (attention.forward_kernel, attention.backward_kernel):
+        assert built(kernel, attention.launch_options((1, 64, 1152), 6, 0.05), types, "*bf16", capability)
+    for kernel in (patches.pooled_kernel, patches.rectified_kernel):
+        assert built(kernel, {"POINTS": 32, "INPUTS": 128, "OUTPUTS": 512}, types, "*bf16", capability)
+
+
+def built(kernel, constants, types, usual_type, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    options = {"num_warps": constants.pop("num_warps", 4)}
+    signature = {key: "constexpr" if key in constants else types.get(key, usual_type) for key in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["cubin"]

@@ -3,6 +3,7 @@
 import gc
 import logging
 
+import kernel_cases
 import numpy as np
 import pytest
 import torch
@@ -26,6 +27,7 @@ pytestmark = [
 def nothing_steps_aside(caplog):
     caplog.set_level(logging.INFO, "p2v")
     yield
+    assert not dispatch._failed  # a kernel says so only once
     assert not [record.message for record in caplog.get_records("call") if "slower" in record.message]
 
 
@@ -37,7 +39,16 @@ def test_kernels_match_the_cpu(size, count):
     assert torch.equal(picks, sampling.farthest_points_plain(points, count, start))
     patches = (grouping.patches_around(p[:, :16], p, 32).cpu() for p in (points.cuda(), points))
     assert torch.equal(*(patch.square().sum(3).sort().values for patch in patches))
-    assert not dispatch._failed
+
+
+@pytest.mark.parametrize("sizes", kernel_cases.ATTENTION)
+def test_fused_attention_matches_float64(sizes):
+    kernel_cases.check_attention("cuda", *sizes)
+
+
+@pytest.mark.parametrize("sizes", kernel_cases.PATCHES)
+def test_fused_patch_layers_match_float64(sizes):
+    kernel_cases.check_patches("cuda", *sizes)
 
 
 def losses(name, precision, steps=12, **machine):

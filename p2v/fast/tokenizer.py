@@ -75,7 +75,9 @@ class FastTokenizer(Tokenizer):
             terms = terms + (on_pooled + on_local) @ self.widen.bias
             if self.norm2.training:
                 # Total variance = variance of the patch means + mean variance within a patch.
-                means, scatters = zip(*(_PatchMoments.apply(part if fused.applies_to(part) else widened(part)) for part in hidden))
+                means, scatters = zip(
+                    *(_PatchMoments.apply(part if fused.applies_to(part) else widened(part)) for part in hidden)
+                )
                 mean, between = moments(torch.addmm(terms, torch.cat(means), weight.T))
                 covariance = distributed.mean(torch.stack(scatters).sum(0) / points)
                 statistics = mean, between + _mapped_variance(weight, covariance)
