@@ -1,5 +1,5 @@
-PYTHON ?= python3
-TORCH ?= torch==2.13.0
+PYTHON ?= python$(shell cat .python-version)
+TORCH ?= torch==2.16.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 # `make gpu-check RUN=python3` uses that interpreter's own torch and installs nothing.

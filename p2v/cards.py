@@ -60,8 +60,8 @@ def _fitting_wheel(card: Card) -> str | None:
 
 def _remedy(card: Card | None) -> str:
     def install(wheel: str) -> str:
-        version = torch.__version__.partition("+")[0]
-        return pip_install(f"torch=={version}+{wheel}", "--index-url", f"{WHEELS}/{wheel}")
+        # No version, since not every release is built for every CUDA.
+        return pip_install("--force-reinstall", "torch", "--index-url", f"{WHEELS}/{wheel}")
 
     if card is None:
         return f"With a driver before {DRIVER_13} or a card before Turing, install this build:\n  {install('cu126')}"

@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from p2v.errors import P2VError
-
-T = TypeVar("T")
 
 _host_group: Any = None  # gloo, so that agreeing on a flag never waits for a GPU
 
@@ -55,7 +53,7 @@ def alone() -> Iterator[None]:
         _host_group = group
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in rank order."""
     values = [value] * size()
     if size() > 1:
@@ -71,7 +69,7 @@ def anyone(flag: bool) -> bool:
     return bool(votes)
 
 
-def from_first(action: Callable[[], T]) -> T:
+def from_first[T](action: Callable[[], T]) -> T:
     """Act in the first process alone, and share the result or the error."""
     outcome: Any = None
     if rank() == 0:

@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def pytest_configure(config):
     """The suite means the same on every machine: bit-identical runs and two processes need the CPU."""
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        torch.backends.mps.is_available = lambda: False
+        torch.backends.mps.is_available = functools.cache(lambda: False)  # the compiler unwraps that cache
 
 
 @pytest.fixture(scope="session", autouse=True)

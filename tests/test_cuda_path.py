@@ -221,7 +221,7 @@ def test_compiled_parts_are_checked_layer_by_layer(compiler, no_host_shortcuts, 
 @pytest.mark.parametrize(
     ("cuda", "card", "remedy"),
     [
-        ("13.0", "NVIDIA A100, 550.54.15, 8.0", "+cu126 --index-url https://download.pytorch.org/whl/cu126"),
+        ("13.0", "NVIDIA A100, 550.54.15, 8.0", "reinstall torch --index-url https://download.pytorch.org/whl/cu126"),
         ("13.0", "Tesla V100, 580.65.06, 7.0", "whl/cu126"),
         ("13.0", "NVIDIA RTX 5090, 570.86, 12.0", "Update the driver to 580"),
         ("13.0", "NVIDIA H100, 580.65.06, 9.0", "busy or faulty"),

@@ -181,7 +181,8 @@ class Runner:
             task.trust = trust_from_folds(task, data, hardware, trainer.run, self._fresh)
         is_new = is_unseen(data.train, self.parent.checkpoint) if self.parent else np.ones(len(data.train), bool)
         assert task.trust.held_out is not None
-        scores = task.scores_of(data.train[is_new], task.trust.held_out[is_new]) if is_new.any() else {}
+        held_out = task.trust.held_out[torch.from_numpy(is_new)]
+        scores = task.scores_of(data.train[is_new], held_out) if is_new.any() else {}
         return scores | results | {"cross_validation_folds": len(data.folds)}
 
     def _mention_surprises(self) -> None:

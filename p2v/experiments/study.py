@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from p2v import recipe, tasks
 from p2v.errors import P2VError, blaming, nearest
@@ -16,8 +16,6 @@ from p2v.experiments.resolution import task_of
 from p2v.recipe import Recipe
 from p2v.settings import checked, flatten
 
-Entry = TypeVar("Entry")
-Part = TypeVar("Part", "Row", "Column")
 PAPER_STUDIES = (*(f"table{number}" for number in range(1, 10)), "figure3", "figure6")
 
 
@@ -80,7 +78,7 @@ class Study:
     quoted: list[RowTable]
 
 
-def _typed(kind: type[Entry], table: Any, path: Path) -> Entry:
+def _typed[Entry](kind: type[Entry], table: Any, path: Path) -> Entry:
     types: dict[str, Any] = {entry.name: entry.type for entry in dataclasses.fields(kind)}  # type: ignore[arg-type]
     if not isinstance(table, dict):
         raise P2VError(f"{path}: expected a table with keys such as {', '.join(types)}.")
@@ -155,7 +153,7 @@ def _bare(key: str) -> str:
     return key.removeprefix("pretrain.").removeprefix("finetune.")
 
 
-def _changed(part: Part, changes: dict[str, Any], source: str, epochs: int | None = None) -> Part:
+def _changed[Part: (Row, Column)](part: Part, changes: dict[str, Any], source: str, epochs: int | None = None) -> Part:
     own = {_bare(key): value for key, value in changes.items() if _reaches(key, part)}
     return dataclasses.replace(part, recipe=part.recipe and part.recipe.changed(own, source, epochs))
 
@@ -190,7 +188,7 @@ def _swept(study: Study, sweep: dict[str, Any], source: str) -> Study:
     return study
 
 
-def _variants(part: Part, key: str, values: list[Any], source: str) -> list[Part]:
+def _variants[Part: (Row, Column)](part: Part, key: str, values: list[Any], source: str) -> list[Part]:
     if not _reaches(key, part):
         return [part]
     variants = []

@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -25,8 +25,6 @@ from p2v.models.tokenizer import Tokenizer
 from p2v.models.transformer import Block, Transformer
 from p2v.progress import notice
 
-Network = TypeVar("Network", bound=nn.Module)
-
 # Each rewrite, and the `fingerprint` of the plain form that it equals. To make a change of yours fast, make it
 # in the rewrite too and put the new fingerprint here: tests/test_fast.py prints it, and compares the two forms.
 REWRITES: dict[type[nn.Module], tuple[type[nn.Module], str]] = {
@@ -41,7 +39,7 @@ _CALLED_AS_THEY_ARE = ("position", "offsets", "category", "local", "output")  # 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def rewritten(network: Network) -> Network:
+def rewritten[Network: nn.Module](network: Network) -> Network:
     """The fast twin of a network as it is now. One line says which parts stay plain, if any."""
     changed = changed_parts(network)
     if changed:

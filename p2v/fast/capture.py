@@ -62,7 +62,7 @@ class Recorder:
         except Exception as error:
             # A broken capture leaves the generator and the allocator in capture mode, where no memory is released.
             random.graphsafe_set_state(spare)
-            with suppress(RuntimeError, AttributeError):
+            with suppress(Exception):  # a private call, which must not hide the cause
                 torch._C._cuda_endAllocateToPool(self.stream.device.index, self.pool)
             raise error.__context__ or error from None  # ending a broken capture fails too, and hides the cause
         return graph.replay, output

@@ -6,14 +6,12 @@ lanes, which run side by side with a share of the cores each.
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from p2v.fast.linear import Packed, frozen
 from p2v.hardware import Hardware
-
-Row = TypeVar("Row")
 
 MOST_LANES = 4  # more would wait for Python's lock
 LEAST_CLOUDS = 4  # in a lane
@@ -39,7 +37,7 @@ class Stream:
         if self._has_split:  # a lane has also changed the number that new threads begin with
             torch.set_num_threads(self._threads)
 
-    def rows(self, compute: Callable[[slice], Iterable[Row]], clouds: int) -> list[Row]:
+    def rows[Row](self, compute: Callable[[slice], Iterable[Row]], clouds: int) -> list[Row]:
         """All that `compute` gives for the slices of a batch."""
 
         def run(part: slice) -> list[Row]:

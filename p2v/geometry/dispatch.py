@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ Check = Callable[[Kernel, Tensor, int], bool]
 KERNEL_DEVICES: tuple[str, ...] = ("cuda",)
 MAX_POINTS = 16384  # a cloud must fit one program's registers
 _failed: set[str] = set()
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # unless told, Triton 3.9 warns and 3.10 splits multiply-adds
 
 
 def kernel_for(name: str, points: Tensor, count: int, agrees: Check) -> Kernel | None:

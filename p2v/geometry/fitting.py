@@ -130,7 +130,7 @@ def _spectrum(points: np.ndarray, normals: np.ndarray, weights: np.ndarray, fram
 
 def _best_angles(ours: np.ndarray, theirs: np.ndarray) -> list[tuple[float, float]]:
     """The cosine and sine of the turns at which two spectra agree best."""
-    agreement = np.fft.irfft(np.append(0, (ours * theirs.conj()).sum(0)), len(ANGLES))
+    agreement = np.fft.irfft(np.concatenate([[0j], (ours * theirs.conj()).sum(0)]), len(ANGLES))
     peaks = np.flatnonzero((agreement >= np.roll(agreement, 1)) & (agreement >= np.roll(agreement, -1)))
     peaks = peaks[np.argsort(-agreement[peaks])[:PEAKS]]
     return [(np.cos(angle), np.sin(angle)) for angle in ANGLES[peaks[agreement[peaks] >= 0.6 * agreement.max()]]]

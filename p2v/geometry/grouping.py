@@ -24,10 +24,8 @@ def nearest_points(queries: Tensor, points: Tensor, count: int) -> Tensor:
 
 
 def nearest_points_plain(queries: Tensor, points: Tensor, count: int) -> Tensor:
-    # Not `.mT`: onnxruntime 1.23, the last for Python 3.10, fuses that into a product that lacks float64.
-    columns = torch.stack(points.unbind(2), 1)
     with full_precision(points):  # |q|² is the same for all of a query's candidates, so it is left out
-        ranks = torch.baddbmm((squared_norm(points) + tie_break(points))[:, None], -2 * queries, columns)
+        ranks = torch.baddbmm((squared_norm(points) + tie_break(points))[:, None], -2 * queries, points.mT)
     if on_cpu(points):  # NumPy selects with SIMD
         return torch.from_numpy(np.argpartition(ranks.numpy(), count - 1)[..., :count].copy())
     return ranks.topk(count, largest=False, sorted=False).indices

@@ -20,7 +20,7 @@ from p2v.data.schema import Schema
 from p2v.data.views import placed, unplaced, view
 from p2v.errors import P2VError, nearest
 from p2v.fast.capture import CapturedPrediction
-from p2v.fast.stream import Row, Stream
+from p2v.fast.stream import Stream
 from p2v.files import digest
 from p2v.geometry.grouping import interpolate
 from p2v.hardware import Hardware
@@ -154,7 +154,7 @@ class Model:
         self.network.eval()
         self.task.eval()
 
-    def _each(
+    def _each[Row](
         self, shapes: Iterable[Shape], compute: Callable[[Batch, Sequence[Shape]], Iterable[Row]]
     ) -> Iterator[tuple[Shape, Row]]:
         """Each shape with its row of what `compute` makes of some shapes and their view."""

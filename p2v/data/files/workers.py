@@ -8,13 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
 
 from p2v.data.files.manifest import Entry, stamp
 from p2v.errors import P2VError
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
@@ -33,7 +29,7 @@ def in_groups(entries: Sequence[Entry], most_files: int, most_bytes: int = 1 << 
     return groups
 
 
-def in_parallel(function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
+def in_parallel[Job, Result](function: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
     """Results in the order of the jobs. Workers import the main module, so this is for commands only."""
     count = min(cores(), len(jobs), 32)
     if count < 2 or len(jobs) < 3:

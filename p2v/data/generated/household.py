@@ -42,7 +42,7 @@ def _seat(s: Sketch, width: float, depth: float, height: float, thick: float, ba
     hinge = np.array([0, height + thick, (padding - depth) / 2])
     rail = back * (s.between(0.1, 0.4) if slats and thick < 0.2 else 1)
     s.prism("back", hinge + lean[:, 1] * (back - rail / 2), (width, rail, padding), tilt=lean)
-    for x in np.linspace(-0.46, 0.46, slats) * width if rail < back else ():
+    for x in (np.linspace(-0.46, 0.46, slats) * width).tolist() if rail < back else ():
         s.prism("back", hinge + lean[:, 1] * back / 2 + (x, 0, 0), (0.07, back, padding), tilt=lean)
     rest, is_closed = s.between(0.2, 0.4), thick > 0.2 or s.maybe(0.3)
     for x in (-width / 2, width / 2) if arms else ():

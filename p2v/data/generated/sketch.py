@@ -4,12 +4,10 @@ import functools
 import math
 import random
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 Vector = Sequence[float] | np.ndarray
-Option = TypeVar("Option")
 
 PARTS = ("top", "leg", "back", "arm", "body", "handle", "shade", "base", "wing", "tail")
 ROUND = 20  # sides
@@ -57,7 +55,7 @@ class Sketch:
     def maybe(self, chance: float = 0.5) -> bool:
         return self._design.random() < chance
 
-    def one_of(self, *options: Option) -> Option:
+    def one_of[Option](self, *options: Option) -> Option:
         return self._design.choice(options)
 
     def count(self, least: int, most: int) -> int:
