@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import subprocess
 import sys
 import types
@@ -312,7 +313,8 @@ def test_kernels_build_for_real_cards(name, size, count, capability):
     from p2v.geometry import kernels
 
     types = {"points": "*fp32", "queries": "*fp32", "starts": "*i64", "picks": "*i64"}
-    assert built(getattr(kernels, f"{name}_kernel"), kernels.launch_options(size, count), types, "i32", capability)
+    kernel = getattr(kernels, f"{name}_kernel")
+    assert built(kernel, kernels.launch_options(size, count), types, "i32", capability)["cubin"]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -323,9 +325,10 @@ def test_fused_kernels_build_for_cards_with_bf16(capability):
 
     types = {"kept": "*i1", "winners": "*u8", "terms": "*fp32", "rows": "i32"}
     for kernel in (attention.forward_kernel, attention.backward_kernel):
-        assert built(kernel, attention.launch_options((1, 64, 1152), 6, 0.05), types, "*bf16", capability)
+        assert built(kernel, attention.launch_options((1, 64, 1152), 6, 0.05), types, "*bf16", capability)["cubin"]
     for kernel in (patches.pooled_kernel, patches.rectified_kernel):
-        assert built(kernel, {"POINTS": 32, "INPUTS": 128, "OUTPUTS": 512}, types, "*bf16", capability)
+        code = built(kernel, {"POINTS": 32, "INPUTS": 512, "OUTPUTS": 384}, types, "*bf16", capability)["sass"]
+        assert re.search(r"MMA\S*BF16", code), "the assembler dropped the product"
 
 
 def built(kernel, constants, types, usual_type, capability):
@@ -334,5 +337,6 @@ def built(kernel, constants, types, usual_type, capability):
 
     options = {"num_warps": constants.pop("num_warps", 4)}
     signature = {key: "constexpr" if key in constants else types.get(key, usual_type) for key in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["cubin"]
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if "*" in kind}
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options).asm

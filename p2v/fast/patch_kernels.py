@@ -38,6 +38,7 @@ def pooled_kernel(
     OUTPUTS: tl.constexpr,
 ) -> None:
     product, first, output = _product(x, weight, rows, INPUTS, OUTPUTS)
+    product += 0.0  # Triton 3.6's assembler for Hopper drops a product that is read only as integers
     # A point's number rides in the last bits, far below those of bf16, so one maximum also finds the winner.
     numbers = tl.arange(0, _TILE)[None, :] % POINTS
     tagged = (product.to(tl.int32, bitcast=True) & -POINTS | numbers).to(tl.float32, bitcast=True)
