@@ -465,3 +465,13 @@ def test_labels_beside_a_stack_and_arrays_in_groups():
     with h5py.File("mine/one.h5", "w") as file:
         file.update({"scan/points": cloud(), "scan/normals": cloud(), "scan/label": 7})
     assert open_data("mine").schema.classes == ["0", "1", "2", "7"]
+
+
+@pytest.mark.parametrize("method", ["DEFLATED", "BZIP2", "LZMA", "ZSTANDARD"])
+def test_a_damaged_archive_is_named_however_it_was_compressed(method):
+    with zipfile.ZipFile("parts.zip", "w", getattr(zipfile, f"ZIP_{method}")) as archive:
+        archive.writestr("a.xyz", "\n".join(f"{x} {y} {z}" for x, y, z in cloud()))
+    with Path("parts.zip").open("r+b") as file:
+        file.seek(40)
+        file.write(b"\xff" * 30)
+    assert "Fetch it again" in refusal("data", "preprocess", "parts.zip")

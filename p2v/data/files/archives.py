@@ -3,6 +3,7 @@
 import errno
 import lzma
 import shutil
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -21,7 +22,11 @@ FREE_EXPANSION_BYTES = 1 << 30
 MAX_MEMBERS = 2_000_000
 
 Member = tuple[str, int, Callable[[], IO[bytes] | None]]  # name, size, and how to open it
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
+_DAMAGE = [zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError]
+if sys.version_info >= (3, 14):  # `make gpu-check` may run under an older one
+    from compression.zstd import ZstdError
+
+    _DAMAGE.append(ZstdError)
 
 
 @contextmanager
