@@ -142,7 +142,9 @@ def _separate(
         copies = signed[rows].copies_in(signed[others])
         if len(found := np.flatnonzero(copies >= 0)):
             outcome = "as published" if as_published else f"so they are left out of {earlier}"
-            example = f"{names[others[copies[found[0]]]]} is a copy of {names[rows[found[0]]]}"
+            original = found[0]
+            copy = copies[original]
+            example = f"{names[others[copy]]} is a copy of {names[rows[original]]}"
             example += "" if signed.groups is None else ", or in its group"
             where = "the fifth that p2v may hold out" if drawn else later
             notes.append(f"{len(found):,} of the {earlier} shapes also occur in {where}, {outcome}: {example}.")

@@ -171,7 +171,8 @@ def _to_triangles(corners: np.ndarray, normals: np.ndarray) -> np.ndarray:
     on_edges = corners + edges * (-_dot(corners, edges) / _dot(edges, edges).clip(1e-300)).clip(0, 1)[..., None]
     on_edge = on_edges[np.arange(len(corners)), _dot(on_edges, on_edges).argmin(1)]
     is_above = _dot(np.cross(corners, edges), normals[:, None]).min(1) > 0
-    return np.where(is_above[:, None], normals * _dot(normals, corners[:, 0])[:, None], on_edge)
+    on_plane = normals * _dot(normals, corners[:, 0])[:, None]
+    return np.where(is_above[:, None], on_plane, on_edge)
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:

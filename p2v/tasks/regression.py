@@ -121,9 +121,11 @@ class Regressor(Task):
 
 
 def _mae(pairs: np.ndarray) -> float:
-    return float(np.abs(pairs[:, 1] - pairs[:, 0]).mean())
+    true, said = pairs.T
+    return float(np.abs(said - true).mean())
 
 
 def _r2(pairs: np.ndarray) -> float:
-    variance = pairs[:, 0].var()
-    return float(1 - np.square(pairs[:, 1] - pairs[:, 0]).mean() / variance) if variance else 0.0
+    true, said = pairs.T
+    variance = true.var()
+    return float(1 - np.square(said - true).mean() / variance) if variance else 0.0
